@@ -56,6 +56,8 @@ def _register(implementation: str) -> str | None:
         )
 
     platform = _XLA_PLATFORMS[PLATFORMS[implementation]]
+    if module.types:
+        jax.devices()  # A backend that starts later would take the handlers ahead of their types.
     for name, registration in module.types.items():
         jax.ffi.register_ffi_type(target(implementation, name), registration, platform=platform)
     for op, handler in module.handlers.items():

@@ -70,3 +70,14 @@ def test_the_gpu_and_its_driver_are_checked(monkeypatch, capability, driver, rea
 
 def test_the_package_declares_its_types():
     assert pathlib.Path(jax_megamoe.__file__).with_name("py.typed").exists()
+
+
+def test_the_interpreter_may_load_before_any_backend_has_started():
+    printed = run_python("""
+import jax.numpy as jnp, jax_megamoe as mm
+from jax_megamoe.runtime import interpreter
+with interpreter.schedule(1):
+    x = jnp.ones((16, 16), jnp.bfloat16)
+    print(float(mm.matmul(x, x, implementation="interpret")[0, 0]))
+""")
+    assert printed == "16.0\n"
