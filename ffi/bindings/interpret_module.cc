@@ -36,10 +36,12 @@ XLA_FFI_DEFINE_HANDLER(kMakeCallSite, make_call_site, ffi::Ffi::BindInstantiate(
 hw::Stream make_stream(const Call& call) {
   hw::Stream stream = {(std::lock_guard(settings_mutex), settings)};
   for (size_t i = 0; const Buffer& operand : call.operands()) {
-    stream.regions.emplace_back(concat("operand ", i++), operand.data, operand.bytes(), false);
+    stream.regions.emplace_back(concat("operand ", i++), operand.data, operand.bytes(),
+                                interpret::Region::kReadOnly);
   }
   for (size_t i = 0; const Buffer& result : call.results()) {
-    stream.regions.emplace_back(concat("result ", i++), result.data, result.bytes(), true);
+    stream.regions.emplace_back(concat("result ", i++), result.data, result.bytes(),
+                                interpret::Region::kWritable);
     std::fill_n(static_cast<uint8_t*>(result.data), result.bytes(), interpret::kPoison);
   }
   return stream;

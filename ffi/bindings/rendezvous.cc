@@ -52,7 +52,8 @@ std::shared_ptr<Group> group_of(const WorkspaceUse& use) {
   group->workspace = use.workspace;
   for (int rank = 0; rank < peers.size; ++rank) {
     group->history.workspaces.emplace_back(concat("the workspace of rank ", rank),
-                                           peers.workspaces[rank], use.rank->bytes, true);
+                                           peers.workspaces[rank], use.rank->bytes,
+                                           interpret::Region::kWritable);
   }
   return group;
 }
@@ -81,7 +82,9 @@ void run_together(std::vector<Arrival>& arrivals) {
   for (size_t nth = 0; nth < arrivals.size(); ++nth) {
     auto& [site, use, stream, done] = arrivals[nth];
     streams[use.rank ? use.rank->peers.rank : nth] = &stream;
-    if (use.rank) stream.regions.emplace_back("the status word", use.rank->peers.status, 4, true);
+    if (!use.rank) continue;
+    stream.regions.emplace_back("the status word", use.rank->peers.status, 4,
+                                interpret::Region::kOnHost);
   }
   std::lock_guard lock(group->running);
   interpret::Machine(group->history, arrivals[0].stream.settings).run(streams);

@@ -1,5 +1,5 @@
-// Everything at which threads wait for each other: warps, named barriers, clusters, mbarriers and
-// the register pool.
+// Where whole warps wait: for their own lanes, at named barriers, for a cluster, and for registers.
+#include <algorithm>
 #include <cstring>
 
 #include "interpret/machine.h"
@@ -7,51 +7,47 @@
 namespace megamoe::interpret {
 namespace {
 
-// An initialised mbarrier holds this beside the index of its state.
-constexpr uint64_t kMbarrierMark = uint64_t{0x6d626172} << 32;
-constexpr int kMaxMbarrierCount = (1 << 20) - 1;
-
-void complete_phase(Gate& gate) {
-  gate.arrivals = 0;
-  ++gate.phase;
-  gate.released.join(gate.arriving);
-  machine().wake(gate.waiting);
-}
-
-void acquire(const Gate& gate) {
-  Warp& warp = current().warp;
-  const std::pair state(&gate, gate.phase);
-  if (std::exchange(warp.last_acquired, state) != state) warp.clock.join(gate.released);
-}
-
 void arrive_and_wait(Gate& gate, int count, const char* what) {
   const uint64_t phase = gate.phase;
-  if (++gate.arrivals == count) complete_phase(gate);
+  if (++gate.arrivals == count) gate.complete_phase();
   machine().wait(gate.waiting, what, &gate, [&] { return gate.phase != phase; });
 }
 
+bool is_last_to_converge(const Warp& warp) { return warp.converge.arrivals == hw::kWarpSize - 1; }
+
 // These barriers count whole warps.
 void sync_warps(Gate& gate, int threads, const char* what) {
+  Thread& thread = current();
+  if (is_last_to_converge(thread.warp)) gate.arriving.join(thread.warp.order_lanes());
   converge(what);
-  if (current().lane() == 0) current().warp.release_into(gate.arriving);
   arrive_and_wait(gate, threads, what);
-  acquire(gate);
-}
-
-Mbarrier& own(hw::Barrier& barrier) {
-  Block& block = current().block();
-  return mbarrier_at(block, block.offset_of(&barrier, 8, 8));
-}
-
-void arrive(Mbarrier& barrier, int64_t bytes) {
-  current().warp.release_into(barrier.arriving);
-  update(barrier, 1, bytes);
+  thread.observer.seen.join(gate.released);
 }
 
 }  // namespace
 
+void Gate::complete_phase() {
+  arrivals = 0;
+  ++phase;
+  released = arriving;
+  machine().wake(waiting);
+}
+
+const Clock& Warp::order_lanes() {
+  Clock all;
+  uint32_t time = 0;
+  for (const auto& lane : lanes) {
+    all.join(lane->observer.seen);
+    time = std::max(time, lane->observer.now.time);
+  }
+  all.add_warp(id, time);
+  for (const auto& lane : lanes) lane->observer.seen = all, lane->observer.now.time = time + 1;
+  return lanes[0]->observer.seen;
+}
+
 void converge(const char* instruction) {
   Warp& warp = current().warp;
+  machine().note_idle("meeting other threads");
   if (warp.converge.arrivals && std::strcmp(warp.converging_for, instruction)) {
     fail("reaches ", instruction, " while other lanes are at ", warp.converging_for);
   }
@@ -87,29 +83,23 @@ void set_registers(int registers, bool grows) {
   converge("setmaxnreg");
 }
 
-Mbarrier& mbarrier_at(Block& block, uint32_t offset) {
-  const uint64_t idx =
-      reinterpret_cast<hw::Barrier&>(block.shared.get()[offset]).state ^ kMbarrierMark;
-  if (idx >= block.mbarriers.size()) fail("uses the mbarrier at ", offset, " before its init");
-  return block.mbarriers[idx];
-}
-
-void update(Mbarrier& barrier, int arrivals, int64_t bytes) {
-  barrier.arrivals += arrivals;
-  barrier.pending_bytes += bytes;
-  if (barrier.arrivals > barrier.count) fail("an mbarrier gets more arrivals than its count");
-  if (std::abs(barrier.pending_bytes) > kMaxMbarrierCount)
-    fail("an mbarrier's byte count overflows");
-  if (barrier.arrivals == barrier.count && barrier.pending_bytes == 0) complete_phase(barrier);
-}
-
 }  // namespace megamoe::interpret
 
 namespace megamoe::hw {
 
 using namespace interpret;
 
-void sync_warp() { converge("__syncwarp"); }
+bool elect_one() {
+  converge("elect.sync");
+  return current().lane() == current().warp.leader;
+}
+
+void sync_warp() {
+  Warp& warp = current().warp;
+  if (is_last_to_converge(warp)) warp.order_lanes();
+  converge("__syncwarp");
+}
+
 void sync_block() { sync_threads(0, current().rank().launch().threads); }
 
 void sync_threads(int barrier, int threads) {
@@ -118,32 +108,11 @@ void sync_threads(int barrier, int threads) {
 }
 
 void sync_cluster() {
-  const Launch& launch = current().rank().launch();
-  sync_warps(current().block().in_cluster(0).cluster_barrier, launch.threads * launch.cluster_size,
+  Thread& thread = current();
+  const Launch& launch = thread.rank().launch();
+  sync_warps(thread.block().in_cluster(0).cluster_barrier, launch.threads * launch.cluster_size,
              "the cluster's barrier");
-}
-
-void init(Barrier& barrier, uint32_t count) {
-  Block& block = current().block();
-  block.offset_of(&barrier, 8, 8);
-  if (count < 1 || count > kMaxMbarrierCount) fail("an mbarrier cannot count to ", count);
-  barrier.state = kMbarrierMark | block.mbarriers.size();
-  block.mbarriers.emplace_back().count = count;
-}
-
-void arrive(Barrier& barrier) { interpret::arrive(own(barrier), 0); }
-void arrive_expecting(Barrier& barrier, uint32_t bytes) { interpret::arrive(own(barrier), bytes); }
-
-// At the default scope, which is the block, an arrival elsewhere orders no memory.
-void arrive_in(Barrier& barrier, int cluster_rank) {
-  Block& block = current().block();
-  update(mbarrier_at(block.in_cluster(cluster_rank), block.offset_of(&barrier, 8, 8)), 1, 0);
-}
-
-void wait(Barrier& barrier, uint32_t parity) {
-  Mbarrier& state = own(barrier);
-  machine().wait(state.waiting, "an mbarrier", &barrier, [&] { return state.phase % 2 != parity; });
-  acquire(state);
+  thread.seen_at_cluster_barrier = thread.observer.seen;
 }
 
 }  // namespace megamoe::hw

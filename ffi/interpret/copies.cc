@@ -39,11 +39,11 @@ void fill_box(uint8_t* shared, uint32_t offset, const hw::TensorMap& map, hw::Bo
 
 void load_box(Block& target, void* shared, const hw::TensorMap& map, hw::BoxOrigin origin,
               hw::Barrier& barrier) {
-  const Block& own = current().block();
+  const Thread& thread = current();
   const uint32_t bytes = map.box_rows * map.box_bytes;
-  const uint32_t offset = own.offset_of(shared, bytes, map.swizzled() ? 1024 : 128);
-  check_fenced(target, offset, bytes, "TMA");
-  Mbarrier& filled = mbarrier_at(target, own.offset_of(&barrier, 8, 8));
+  const uint32_t offset = thread.block().offset_of(shared, bytes, map.swizzled() ? 1024 : 128);
+  target.staged.check_fenced(thread.observer, offset, bytes, "TMA");
+  Mbarrier& filled = use_mbarrier_for_tma(target, barrier);
   if (bytes == 0) fail("uses a tensor map that was never made");
   if (origin.byte < 0 || origin.byte % kPiece) fail("a box starts at byte ", origin.byte);
   for (uint32_t row = 0; row < map.box_rows; ++row) {
@@ -51,35 +51,24 @@ void load_box(Block& target, void* shared, const hw::TensorMap& map, hw::BoxOrig
     if (!source.empty()) check_access(source.data(), source.size(), kPiece, Access::kTmaRead);
   }
   std::memset(target.shared.get() + offset, kPoison, bytes);
-  ++target.copies_in_flight;
+  ++target.tma_in_flight;
+  machine().note_progress();
   machine().later([=, &target, &filled] {
     fill_box(target.shared.get(), offset, map, origin);
-    --target.copies_in_flight;
+    --target.tma_in_flight;
+    filled.phases_with_tma = filled.phase + 1;
     update(filled, 0, -int64_t{bytes});
   });
 }
 
-void note_staged_access(const void* shared) {
-  Thread& thread = current();
-  const uint32_t piece = thread.block().offset_of(shared, kPiece, kPiece) / kPiece;
-  ++thread.block().unfenced[piece];
-  thread.unfenced.push_back(piece);
-}
-
 }  // namespace
 
-void check_fenced(const Block& block, uint32_t offset, uint32_t bytes, const char* unit) {
-  for (uint32_t piece = offset / kPiece; piece < (offset + bytes) / kPiece; ++piece) {
-    if (!block.unfenced[piece]) continue;
-    fail(unit, " touches shared byte ", piece * kPiece, " with no proxy fence since a thread did");
-  }
-}
-
 void start_copy(void* shared, const void* global, size_t bytes) {
-  current().block().offset_of(shared, bytes, bytes);
+  access_shared(shared, bytes, bytes, SharedAccess::kWrite);
   check_access(global, bytes, bytes, Access::kRead);
   std::memset(shared, kPoison, bytes);
   current().copies.push_back([=] { std::memcpy(shared, global, bytes); });
+  current().must_wait_for_copies = true;
 }
 
 }  // namespace megamoe::interpret
@@ -99,33 +88,26 @@ void tma_multicast(void* shared, const TensorMap& map, BoxOrigin origin, Barrier
   }
 }
 
+// Unlike an ordinary arrival, it passes on nothing that the thread has acquired.
 void arrive_after_copies(Barrier& barrier) {
   Thread& thread = current();
-  Block& block = thread.block();
-  Mbarrier& filled = mbarrier_at(block, block.offset_of(&barrier, 8, 8));
-  thread.warp.release_into(filled.arriving);
-  ++block.copies_in_flight;
-  machine().later([copies = std::exchange(thread.copies, {}), &block, &filled] {
+  Mbarrier& filled = use_mbarrier(thread.block(), barrier);
+  begin_arrival(filled);
+  thread.must_wait_for_copies = true;
+  ++thread.arrivals_after_copies;
+  machine().later([copies = std::exchange(thread.copies, {}), &thread, &filled] {
     for (const auto& copy : copies) copy();
-    --block.copies_in_flight;
     update(filled, 1, 0);
+    if (--thread.arrivals_after_copies == 0) machine().wake(thread.waiting_for_copies);
   });
 }
 
-Bytes16 load_staged(const Bytes16* shared) {
-  note_staged_access(shared);
-  return *shared;
-}
-
-void store_staged(Bytes16* shared, const Bytes16& value) {
-  note_staged_access(shared);
-  *shared = value;
-}
-
-void fence_proxy_shared() {
+void wait_for_copies() {
   Thread& thread = current();
-  for (uint32_t piece : thread.unfenced) --thread.block().unfenced[piece];
-  thread.unfenced.clear();
+  machine().wait(thread.waiting_for_copies, "its copies", nullptr,
+                 [&] { return thread.arrivals_after_copies == 0; });
+  for (const auto& copy : std::exchange(thread.copies, {})) copy();
+  thread.must_wait_for_copies = false;
 }
 
 // The limits are those that cuda.h states for cuTensorMapEncodeTiled.

@@ -7,6 +7,7 @@
 
 #include "interpret/host.h"
 #include "interpret/numbers.h"
+#include "interpret/shared_memory.h"
 
 #define DEVICE inline
 
@@ -25,15 +26,16 @@ struct WgmmaShape {
 // What the templates below come down to.
 uint64_t shuffle_bits(uint64_t bits, int lane);
 void set_registers(int registers, bool grows);
+void access_shared(const void* shared, size_t bytes, size_t alignment, SharedAccess access);
 void start_copy(void* shared, const void* global, size_t bytes);
 void issue_wgmma(void* accumulators, const WgmmaShape& shape);
 void wait_for_wgmmas(int pending_groups);
 void read(void* value, const void* global, size_t bytes, bool constant);
 void write(void* global, const void* value, size_t bytes);
 template <class T>
-T read_flag(T* address, hw::Scope scope);
+T read_flag(T* address, hw::Scope scope, bool acquires);
 template <class T>
-void write_flag(T* address, T value, hw::Scope scope);
+void write_flag(T* address, T value, hw::Scope scope, bool releases);
 uint32_t add_to_flag(uint32_t* counter, uint32_t amount, hw::Scope scope, bool acquires,
                      bool releases);
 
@@ -69,7 +71,7 @@ inline bool all_lanes(bool condition) {
 }
 
 void sync_warp();
-inline bool elect_one() { return sync_warp(), lane_idx() == 0; }
+bool elect_one();
 inline int from_here_on(int value) { return value; }
 void sync_block();
 void sync_threads(int barrier, int threads);
@@ -89,13 +91,30 @@ void shrink_registers() {
 
 uint32_t shared_address(const void* pointer);
 
-inline int increment_shared(int* counter) {
-  shared_address(counter);
-  return (*counter)++;
-}
+template <class T>
+class InShared {
+ public:
+  static_assert(sizeof(T) % 2 == 0, "races are found between pairs of bytes");
+  InShared(const InShared&) = delete;
+
+  operator const T&() const {
+    interpret::access_shared(this, sizeof(T), alignof(T), interpret::SharedAccess::kRead);
+    return value_;
+  }
+  T operator=(const T& value) {
+    interpret::access_shared(this, sizeof(T), alignof(T), interpret::SharedAccess::kWrite);
+    return value_ = value;
+  }
+  T operator=(const InShared& other) { return *this = static_cast<const T&>(other); }
+
+ private:
+  T value_;
+};
+
+int increment_shared(InShared<int>* counter);
 
 void init(Barrier& barrier, uint32_t count);
-inline void fence_barrier_init() {}
+void fence_barrier_init();
 void arrive(Barrier& barrier);
 void arrive_in(Barrier& barrier, int cluster_rank);
 void arrive_expecting(Barrier& barrier, uint32_t bytes);
@@ -115,8 +134,7 @@ void copy_async(void* shared, const void* global) {
 }
 
 void arrive_after_copies(Barrier& barrier);
-// Kernels use it only before a loader exits. It completes nothing early here, which is stricter.
-inline void wait_for_copies() {}
+void wait_for_copies();
 void fence_proxy_global();
 
 Bytes16 load_staged(const Bytes16* shared);
@@ -166,12 +184,12 @@ void store(T* global, const T& value) {
 
 template <Scope kScope, class T>
 T load_acquire(T* flag) {
-  return interpret::read_flag(flag, kScope);
+  return interpret::read_flag(flag, kScope, true);
 }
 
 template <Scope kScope, class T>
 void store_release(T* flag, T value) {
-  interpret::write_flag(flag, value, kScope);
+  interpret::write_flag(flag, value, kScope, true);
 }
 
 template <Scope kScope>

@@ -1,5 +1,6 @@
 #include "interpret/machine.h"
 
+#include <algorithm>
 #include <cfenv>
 #include <cstring>
 
@@ -10,6 +11,8 @@ constexpr uint32_t kFullSpeed = 256;
 constexpr int kRegisterFile = 65536;
 // Past the longest timeout that a workspace accepts.
 constexpr uint64_t kEndOfTime = uint64_t{1} << 62;
+// Well above the longest honest wait, which polls once for each block of each rank.
+constexpr int kMaxIdleSteps = 1 << 15;
 
 thread_local Machine* running_machine;
 thread_local Thread* running_thread;
@@ -38,10 +41,32 @@ bool has_news(const Thread& thread) {
                      [](auto& seen) { return seen.first->version != seen.second; });
 }
 
+// Whether a copy happened to land in time does not matter: the kernel must know that it has.
+void leave(Thread& thread) {
+  Block& block = thread.block();
+  if (thread.warp.wgmmas_done < thread.wgmmas_issued) fail("exits with a wgmma in flight");
+  if (thread.must_wait_for_copies) fail("exits with no wait_for_copies since its last copy_async");
+  block.departed.join(thread.observer.seen);
+  machine().note_progress();
+  if (--block.live_threads > 0) return;
+  if (block.tma_in_flight) fail("is the last of its block to exit, with a copy in flight");
+  check_mbarriers_at_exit(block);
+  --thread.rank().live_blocks;
+}
+
 }  // namespace
 
 Machine& machine() { return *running_machine; }
 Thread& current() { return *running_thread; }
+
+std::string describe(Moment moment) {
+  return concat(machine().history().describe(moment.warp()), " lane ", moment.lane());
+}
+
+void fail_race(bool writes, const std::string& place, const char* theirs, Moment moment) {
+  fail("race: it ", writes ? "writes " : "reads ", place, " with nothing to order that after the ",
+       theirs, " by ", describe(moment));
+}
 
 Block& Block::in_cluster(int cluster_rank) {
   const int size = rank.launch().cluster_size;
@@ -106,12 +131,14 @@ void Machine::add_block(Rank& rank, const Clock& start) {
   for (int first = 0; first < launch.threads; first += hw::kWarpSize) {
     // Most warps keep pace, and a few lag far behind.
     const bool lags = rank.idx == settings_.slow_rank || random_() % 4 == 0;
-    const uint32_t agent = history_.agent_of(rank.idx, block.idx, first / hw::kWarpSize);
-    Warp& warp = block.warps.emplace_back(block, agent, lags ? 4 : kFullSpeed, start, start);
-    warp.clock.tick(agent);
+    const uint32_t id = history_.warp_id(rank.idx, block.idx, first / hw::kWarpSize);
+    const int leader = random_() % hw::kWarpSize;
+    Warp& warp = block.warps.emplace_back(block, id, lags ? 4 : kFullSpeed, leader);
     warp.registers = std::min(kRegisterFile / launch.threads / 8 * 8, 256);
-    for (int idx = first; idx < first + hw::kWarpSize; ++idx) {
-      make_runnable(*warp.lanes.emplace_back(new Thread{warp, idx, Fiber(thread_main)}));
+    for (int lane = 0; lane < hw::kWarpSize; ++lane) {
+      const Observer observer = {{id * hw::kWarpSize + lane, start.time_of(id) + 1}, start};
+      warp.lanes.emplace_back(new Thread{warp, first + lane, observer, start, Fiber(thread_main)});
+      make_runnable(*warp.lanes.back());
     }
   }
 }
@@ -120,7 +147,7 @@ void Machine::finish_launch(Rank& rank) {
   // What is left of this rank's effects names work that is already done.
   while (!effects_.empty()) run_some_effect();
   for (Block& block : rank.blocks) {
-    for (Warp& warp : block.warps) history_.rank_clocks[rank.idx].join(warp.clock);
+    for (Warp& warp : block.warps) history_.rank_clocks[rank.idx].join(warp.order_lanes());
   }
   rank.blocks.clear();
   rank.commands = rank.commands.subspan(1);
@@ -129,17 +156,11 @@ void Machine::finish_launch(Rank& rank) {
 
 void Machine::thread_main() {
   Thread& thread = current();
-  Block& block = thread.block();
   try {
-    thread.rank().launch().run(block.shared.get());
-    if (thread.warp.wgmmas_done < thread.wgmmas_issued) fail("exits with a wgmma in flight");
-    if (--block.live_threads == 0) {
-      if (block.copies_in_flight) fail("is the last of its block to exit, with a copy in flight");
-      --thread.rank().live_blocks;
-    }
+    thread.rank().launch().run(thread.block().shared.get());
+    leave(thread);
   } catch (const std::exception& error) {
-    machine().fault_ = concat(machine().history_.describe(thread.warp.agent), " lane ",
-                              thread.lane(), ": ", error.what());
+    machine().fault_ = concat(describe(thread.observer.now), ": ", error.what());
   }
   thread.exited = true;
   thread.fiber.switch_to(machine().scheduler_);
@@ -206,6 +227,13 @@ void Machine::wake_pollers() {
   });
 }
 
+void Machine::note_idle(const char* doing) {
+  Thread& thread = current();
+  if (std::exchange(thread.progress_seen, progress_) != progress_) thread.idle_steps = 0;
+  if (++thread.idle_steps < kMaxIdleSteps) return;
+  fail("spins: it keeps ", doing, " while no thread stores, starts TMA or exits");
+}
+
 // Time jumps only when nothing else can happen, so a slow rank never misses a deadline.
 bool Machine::pass_time() {
   const auto watches = [](const Thread* thread) { return thread->watches_time; };
@@ -226,7 +254,7 @@ std::string Machine::describe_deadlock() const {
           if (!lane->exited && (!cause || cause->waits_on == &warp.converge)) cause = lane.get();
         }
         if (!cause) continue;
-        report += concat("\n  ", history_.describe(warp.agent), " waits for ", cause->waits_for);
+        report += concat("\n  ", history_.describe(warp.id), " waits for ", cause->waits_for);
         const size_t offset = uintptr_t(cause->waits_on) - uintptr_t(block.shared.get());
         if (offset < rank.launch().shared_bytes) report += concat(" at shared address ", offset);
       }

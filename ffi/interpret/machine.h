@@ -14,6 +14,7 @@
 #include "interpret/fiber.h"
 #include "interpret/hardware.h"
 #include "interpret/memory.h"
+#include "interpret/shared_memory.h"
 
 namespace megamoe::interpret {
 
@@ -30,42 +31,58 @@ struct Gate {
   Clock arriving, released;
   uint64_t phase = 0;
   int arrivals = 0;
+
+  void complete_phase();
 };
 
 struct Mbarrier : Gate {
+  uint32_t offset = 0;
   int count = 0;
   int64_t pending_bytes = 0;
+  std::vector<Moment> arriving_moments;  // They join `arriving` together, which is faster.
+
+  Moment init = {};
+  std::optional<Moment> init_fence;
+
+  uint64_t phases_awaited = 0;
+  std::vector<Moment> waits;  // Those that saw the last of these phases complete.
+
+  // What the block must outlast: TMA's bytes, and the last arrival of each thread of other blocks.
+  struct Visit {
+    Moment moment;
+    uint64_t phase;
+  };
+  uint64_t phases_with_tma = 0;
+  std::map<uint32_t, Visit> visits;
 };
 
 // One wgmma of one warp. It can run once all 32 lanes have issued it.
 struct Wgmma {
   WgmmaShape shape;
+  Observer issuer;  // The first lane to issue it.
   std::array<void*, hw::kWarpSize> accumulators = {};
   int lanes = 0, group = 0;
+  std::unique_ptr<float[]> product;  // Once it has read its operands; null for one that is NaN.
 };
 
 struct Warp {
   Block& block;
-  uint32_t agent;
+  uint32_t id;
   uint32_t speed;  // The odds that the scheduler gives it a turn, out of kFullSpeed.
-  Clock clock;
-  Clock fenced;  // `clock` at the last proxy fence.
+  int leader;      // The lane that elect_one picks.
   std::vector<std::unique_ptr<Thread>> lanes;
   uint32_t runnable = 0;
   int registers = 0;
-  std::pair<const Gate*, uint64_t> last_acquired;
 
   Gate converge;
   const char* converging_for = nullptr;
   uint64_t exchanged[2][hw::kWarpSize] = {};
 
-  std::deque<Wgmma> wgmmas;
-  int64_t wgmmas_done = 0;
+  std::deque<Wgmma> wgmmas;  // Those that no wait has covered yet.
+  int64_t wgmmas_multiplied = 0, wgmmas_done = 0;
 
-  void release_into(Clock& other) {
-    other.join(clock);
-    clock.tick(agent);
-  }
+  // Orders what each lane has done or seen before all that any does next. Returns what they know.
+  const Clock& order_lanes();
 };
 
 struct Block {
@@ -74,12 +91,13 @@ struct Block {
   std::unique_ptr<uint8_t, decltype(&std::free)> shared{nullptr, std::free};
   std::deque<Warp> warps;
   std::deque<Mbarrier> mbarriers;
-  // For each 16 bytes of shared memory, the staged accesses that no proxy fence has followed yet.
-  std::vector<uint8_t> unfenced = std::vector<uint8_t>(hw::kMaxSharedBytes / 16);
+  SharedHistory history;
+  StagedHistory staged;
   std::array<Gate, 16> barriers;
   Gate cluster_barrier;  // The first block's serves the cluster.
   WaitList wanting_registers;
-  int free_registers = 0, live_threads = 0, copies_in_flight = 0;
+  int free_registers = 0, live_threads = 0, tma_in_flight = 0;
+  Clock departed;  // What the threads that have exited had seen.
 
   Block& in_cluster(int cluster_rank);
   // Checks that `bytes` at `pointer` lie in this block's shared memory.
@@ -99,7 +117,10 @@ struct Rank {
 struct Thread {
   Warp& warp;
   int idx;
+  Observer observer;
+  Clock seen_at_proxy_fence;
   Fiber fiber;
+  Clock seen_at_cluster_barrier;
   bool exited = false;
   const char* waits_for = nullptr;
   const void* waits_on = nullptr;
@@ -107,8 +128,15 @@ struct Thread {
 
   std::map<const Flag*, uint64_t> polled;  // Versions seen since the last pause.
   bool watches_time = false;
+  uint64_t progress_seen = 0;
+  int idle_steps = 0;
+
   std::vector<std::function<void()>> copies;  // copy_async calls that no arrival covers yet.
-  std::vector<uint32_t> unfenced;             // This thread's entries in Block::unfenced.
+  int arrivals_after_copies = 0;              // Those still to happen.
+  WaitList waiting_for_copies;
+  bool must_wait_for_copies = false;
+  std::vector<uint32_t> unfenced;  // The offsets of staged accesses since the last proxy fence.
+
   int64_t wgmmas_issued = 0;
   int wgmma_groups = 0;
   bool wgmma_fenced = false;
@@ -141,6 +169,10 @@ class Machine {
   void pause();
   void wake_pollers();
 
+  // A thread spins if it takes very many idle steps while no thread stores, starts TMA or exits.
+  void note_idle(const char* doing);
+  void note_progress() { ++progress_; }
+
   // Runs `effect` at a seeded moment: at the latest, when no thread can go on without it.
   void later(std::function<void()> effect) { effects_.push_back(std::move(effect)); }
 
@@ -165,7 +197,7 @@ class Machine {
   std::vector<Warp*> runnable_;
   std::vector<std::function<void()>> effects_;
   WaitList pollers_;
-  uint64_t now_ = 0;
+  uint64_t now_ = 0, progress_ = 0;
   std::optional<std::string> fault_;
 };
 
@@ -178,13 +210,23 @@ template <class... Parts>
   throw std::runtime_error(concat(message...));
 }
 
-// The state of the mbarrier at `offset` in a block's shared memory.
-Mbarrier& mbarrier_at(Block& block, uint32_t offset);
+// Which thread had this moment.
+std::string describe(Moment moment);
+[[noreturn]] void fail_race(bool writes, const std::string& place, const char* theirs,
+                            Moment moment);
+
+// The state of the mbarrier that lies in `block` where `own_twin` lies in the running thread's.
+// Fails unless its init is visible to that thread, or to the TMA that it starts.
+Mbarrier& use_mbarrier(Block& block, const hw::Barrier& own_twin);
+Mbarrier& use_mbarrier_for_tma(Block& block, const hw::Barrier& own_twin);
+// Releases the running thread's own accesses into this phase, ahead of its arrival.
+void begin_arrival(Mbarrier& barrier);
 // Counts arrivals and bytes, and completes the phase if none is missing.
 void update(Mbarrier& barrier, int arrivals, int64_t bytes);
-// Fails unless TMA or wgmma may touch these bytes of shared memory.
-void check_fenced(const Block& block, uint32_t offset, uint32_t bytes, const char* unit);
-// Waits for the other lanes, which must all be at the same kind of instruction.
+// Fails if TMA or another block might reach the block's mbarriers after its last thread is gone.
+void check_mbarriers_at_exit(const Block& block);
+
+// Waits for the other lanes, which must all be at the same kind of instruction. Orders no memory.
 void converge(const char* instruction);
 
 }  // namespace megamoe::interpret

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -13,19 +14,32 @@
 
 namespace megamoe::interpret {
 
+// A flag or counter.
+struct Flag {
+  Clock released;  // What it hands to whoever acquires it.
+  uint64_t version = 0;
+
+  std::optional<int> last_rank;
+  bool leaves_its_gpu = false;
+  std::optional<Moment> use_at_gpu_scope;
+};
+
 class Region {
  public:
-  Region(std::string name, const void* data, size_t bytes, bool writable);
+  enum Kind { kReadOnly, kWritable, kOnHost };
+  Region(std::string name, const void* data, size_t bytes, Kind kind);
 
   const std::string& name() const { return name_; }
-  bool writable() const { return writable_; }
+  std::string describe(const void* address) const;
+  bool writable() const { return kind_ != kReadOnly; }
+  bool on_host() const { return kind_ == kOnHost; }
   size_t offset_of(const void* address) const { return uintptr_t(address) - begin_; }
   bool contains(const void* address, size_t bytes) const {
     return offset_of(address) <= bytes_ && bytes <= bytes_ - offset_of(address);
   }
 
-  // Null where no history is kept.
-  WordHistory* history(const void* address);
+  // One for every four bytes. Null where no history is kept.
+  AccessHistory* history(const void* address);
   Flag& flag(const void* address) { return flags_[offset_of(address)]; }
   void forget_flags(const void* address, size_t bytes);
 
@@ -33,8 +47,8 @@ class Region {
   std::string name_;
   uintptr_t begin_;
   size_t bytes_;
-  bool writable_;
-  std::unique_ptr<WordHistory, decltype(&std::free)> history_{nullptr, std::free};
+  Kind kind_;
+  std::unique_ptr<AccessHistory, decltype(&std::free)> history_{nullptr, std::free};
   std::unordered_map<size_t, Flag> flags_;
 };
 
@@ -44,14 +58,18 @@ struct History {
   std::vector<Region> workspaces;
   std::map<int, Clock> rank_clocks;
 
-  uint32_t agent_of(int rank, int block, int warp);
-  std::string describe(uint32_t agent) const;
+  // A warp has the same number in every call.
+  uint32_t warp_id(int rank, int block, int warp);
+  std::string describe(uint32_t warp_id) const;
 
  private:
   using Place = std::tuple<int, int, int>;
-  std::map<Place, uint32_t> agents_;
+  std::map<Place, uint32_t> ids_;
   std::vector<Place> places_;
 };
+
+// Fails unless the running thread may touch these bytes.
+Region& find_region(const void* address, size_t bytes);
 
 // Checks an access by the running thread against the bounds and against earlier accesses.
 enum class Access { kRead, kConstantRead, kTmaRead, kWrite };

@@ -1,53 +1,109 @@
 // Happens-before, as vector clocks. It catches a missing wait even in a schedule where the data
 // happened to arrive in time.
 //
-// An agent is a warp. A race between the lanes of one warp shows only as a wrong result.
+// Every lane is ordered on its own. That stays cheap because lanes mostly agree: a clock has one
+// time for each warp and lists only the lanes that are ahead of it, and equal clocks share storage.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <vector>
+
+#include "sm90/hardware_types.h"
 
 namespace megamoe::interpret {
 
-// A point in one agent's history. Time 0 is before everything.
+// A point in one thread's history. Time 0 is before everything.
 struct Moment {
-  uint32_t agent, time;
+  uint32_t thread, time;
+
+  uint32_t warp() const { return thread / hw::kWarpSize; }
+  uint32_t lane() const { return thread % hw::kWarpSize; }
+  auto operator<=>(const Moment&) const = default;
 };
 
-// For each agent, the latest of its moments that is ordered before now.
+// For each thread, the latest of its moments that is ordered before now.
 class Clock {
  public:
-  bool includes(Moment moment) const { return moment.time <= time_of(moment.agent); }
-  Moment moment_of(uint32_t agent) const { return {agent, time_of(agent)}; }
-
-  void tick(uint32_t agent) {
-    if (agent >= times_.size()) times_.resize(agent + 1);
-    ++times_[agent];
+  uint32_t time_of(uint32_t warp) const {
+    return times_ && warp < times_->warps.size() ? times_->warps[warp] : 0;
+  }
+  bool includes(Moment moment) const {
+    return moment.time <= time_of(moment.warp()) || includes_lane(moment);
   }
 
-  void join(const Clock& other) {
-    if (other.times_.size() > times_.size()) times_.resize(other.times_.size());
-    std::transform(other.times_.begin(), other.times_.end(), times_.begin(), times_.begin(),
-                   [](uint32_t a, uint32_t b) { return std::max(a, b); });
-  }
+  void join(const Clock& other);
+  void add(std::span<const Moment> moments);
+  // Adds that time of all the warp's lanes.
+  void add_warp(uint32_t warp, uint32_t time);
 
  private:
-  uint32_t time_of(uint32_t agent) const { return agent < times_.size() ? times_[agent] : 0; }
+  struct Times {
+    std::vector<uint32_t> warps;
+    std::vector<Moment> lanes;  // Sorted, with one at most for a thread.
 
-  std::vector<uint32_t> times_;
+    bool operator==(const Times&) const = default;
+  };
+  using Shared = std::shared_ptr<const Times>;
+
+  bool includes_lane(Moment moment) const;
+  void add_times(const Times& times);
+  static Times merge(const Times& a, const Times& b);
+
+  Shared times_;
 };
 
-// The last write and the last read of four bytes of global memory.
-struct WordHistory {
-  Moment write, read;
+// Where one thread stands in the order.
+struct Observer {
+  Moment now;
+  Clock seen;
+
+  bool follows(Moment moment) const {
+    return moment.time == 0 || moment.thread == now.thread || seen.includes(moment);
+  }
+
+  // Ends the present moment, so that whoever learns of it learns of nothing later.
+  Moment tick() { return {now.thread, now.time++}; }
+
+  // All that the thread has done or seen.
+  Clock release() {
+    Clock all = seen;
+    const Moment ended = tick();
+    all.add({&ended, 1});
+    return all;
+  }
 };
 
-// What a flag or counter in global memory hands to whoever acquires it.
-struct Flag {
-  Clock at_system_scope;
-  std::vector<Clock> by_rank;  // At either scope, for acquirers on the same rank.
-  uint64_t version = 0;
+// Stands for many accesses that do not race with each other: the last, and the last by another
+// warp.
+struct LastAccesses {
+  Moment last, by_another_warp;
+
+  void note(Moment moment) {
+    if (moment.warp() != last.warp()) by_another_warp = last;
+    last = moment;
+  }
+  // One that `observer` does not follow, or null.
+  const Moment* unordered(const Observer& observer) const {
+    if (!observer.follows(last)) return &last;
+    return observer.follows(by_another_warp) ? nullptr : &by_another_warp;
+  }
+};
+
+// What has happened to a few bytes.
+struct AccessHistory {
+  Moment write;
+  LastAccesses reads;
+
+  // Notes an access, unless it races. Then returns the member that it races with.
+  const Moment* note(const Observer& observer, bool writes) {
+    if (!observer.follows(write)) return &write;
+    if (!writes) return reads.note(observer.now), nullptr;
+    if (const Moment* read = reads.unordered(observer)) return read;
+    write = observer.now;
+    return nullptr;
+  }
 };
 
 }  // namespace megamoe::interpret

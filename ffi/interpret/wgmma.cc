@@ -1,5 +1,5 @@
-// wgmma. Each warp's share reads shared memory and writes its registers at one seeded moment
-// between its issue and the wait that covers it.
+// wgmma. Each warp's share reads shared memory at a seeded moment between its issue and the wait
+// that covers it. Its registers change only at that wait.
 #include <cstring>
 
 #include "interpret/layouts.h"
@@ -45,20 +45,21 @@ const auto kElements = [] {
   return elements;
 }();
 
-const uint8_t* piece_at(const Block& block, uint32_t address) {
+const uint8_t* piece_at(const Block& block, const Observer& issuer, uint32_t address) {
   const uint8_t* piece = block.shared.get() + address;
-  check_fenced(block, block.offset_of(piece, kPiece, kPiece), kPiece, "wgmma");
+  block.staged.check_fenced(issuer, block.offset_of(piece, kPiece, kPiece), kPiece, "wgmma");
   return piece;
 }
 
 // Fills values[k][row] from rows [first_row, first_row + rows) of an operand.
 template <int kStride>
-void decode(float (*values)[kStride], const Block& block, uint64_t descriptor, Dtype type,
-            int first_row, int rows) {
+void decode(float (*values)[kStride], const Block& block, const Observer& issuer,
+            uint64_t descriptor, Dtype type, int first_row, int rows) {
   const float* table = decoding_table(type);
   for (int row = 0; row < rows; ++row) {
     for (int byte = 0; byte < kDepthBytes; byte += kPiece) {
-      const uint8_t* piece = piece_at(block, operand_address(descriptor, first_row + row, byte));
+      const uint8_t* piece =
+          piece_at(block, issuer, operand_address(descriptor, first_row + row, byte));
       if (bytes_of(type) == 1) {
         for (int i = 0; i < kPiece; ++i) values[byte + i][row] = table[piece[i]];
       } else {
@@ -70,11 +71,13 @@ void decode(float (*values)[kStride], const Block& block, uint64_t descriptor, D
   }
 }
 
-void decode_transposed(float (*values)[kMaxColumns], const Block& block, const WgmmaShape& shape) {
+void decode_transposed(float (*values)[kMaxColumns], const Block& block, const Wgmma& op) {
+  const WgmmaShape& shape = op.shape;
   const float* table = decoding_table(shape.b_type);
   for (int k = 0; k < kDepthBytes / 2; ++k) {
     for (int column = 0; column < shape.columns; column += kPiece / 2) {
-      const uint8_t* piece = piece_at(block, transposed_operand_address(shape.b, column, k));
+      const uint8_t* piece =
+          piece_at(block, op.issuer, transposed_operand_address(shape.b, column, k));
       for (int i = 0; i < kPiece; i += 2) {
         values[k][column + i / 2] = table[piece[i] | piece[i + 1] << 8];
       }
@@ -83,11 +86,11 @@ void decode_transposed(float (*values)[kMaxColumns], const Block& block, const W
 }
 
 struct Operands {
-  alignas(64) float a[kDepthBytes][kRows], b[kDepthBytes][kMaxColumns], product[kRows][kMaxColumns];
+  alignas(64) float a[kDepthBytes][kRows], b[kDepthBytes][kMaxColumns];
 };
 
 // Exact for int8, whose 32 products sum to less than 2^24.
-VECTORISED void multiply(Operands& x, int columns, int depth) {
+VECTORISED void multiply(Operands& x, float* product, int columns, int depth) {
   using Lanes [[gnu::vector_size(32), gnu::may_alias]] = float;
   for (int row = 0; row < kRows; row += 8) {
     for (int column = 0; column < columns; column += 8) {
@@ -96,18 +99,25 @@ VECTORISED void multiply(Operands& x, int columns, int depth) {
         const Lanes b = reinterpret_cast<Lanes&>(x.b[k][column]);
         for (int i = 0; i < 8; ++i) sums[i] += x.a[k][row + i] * b;
       }
-      for (int i = 0; i < 8; ++i) reinterpret_cast<Lanes&>(x.product[row + i][column]) = sums[i];
+      for (int i = 0; i < 8; ++i) {
+        std::memcpy(product + (row + i) * columns + column, &sums[i], sizeof(Lanes));
+      }
     }
   }
 }
 
-void accumulate(const Wgmma& op, const Operands& x, int first_thread) {
+void accumulate(const Wgmma& op, int first_thread) {
   const WgmmaShape& shape = op.shape;
+  if (!op.product) {
+    for (void* values : op.accumulators) std::memset(values, kPoison, shape.columns / 2 * 4);
+    return;
+  }
   const uint32_t kept = bytes_of(shape.a_type) == 1 ? ~0u << (23 - kFp8AccumulatorBits) : ~0u;
   for (int lane = 0; lane < hw::kWarpSize; ++lane) {
     const auto& elements = kElements[first_thread + lane];
     for (int value = 0; value < shape.columns / 2; ++value) {
-      const float product = x.product[elements[value].row % kRows][elements[value].column];
+      const auto [row, column] = elements[value];
+      const float product = op.product[row % kRows * shape.columns + column];
       if (shape.a_type == Dtype::kS8) {
         auto& sum = static_cast<int32_t*>(op.accumulators[lane])[value];
         sum = uint32_t(shape.accumulates ? sum : 0) + uint32_t(int32_t(product));
@@ -120,28 +130,30 @@ void accumulate(const Wgmma& op, const Operands& x, int first_thread) {
   }
 }
 
-void run_oldest(Warp& warp) {
+int first_thread(const Warp& warp) { return warp.lanes[0]->idx % hw::kWarpgroupSize; }
+
+void compute_product(Wgmma& op, const Warp& warp) {
   thread_local const auto operands = std::make_unique<Operands>();
   Operands& x = *operands;
-  const Wgmma& op = warp.wgmmas.front();
   const WgmmaShape& shape = op.shape;
-  const int first_thread = warp.lanes[0]->idx % hw::kWarpgroupSize;
-  const int first_row = kElements[first_thread][0].row;
-  decode(x.a, warp.block, shape.a, shape.a_type, first_row, kRows);
+  const int first_row = kElements[first_thread(warp)][0].row;
+  decode(x.a, warp.block, op.issuer, shape.a, shape.a_type, first_row, kRows);
   // Warps that hold only padding are common, and their result is NaN whatever B is.
-  if (std::all_of(x.a[0], x.a[0] + kRows, [](float value) { return std::isnan(value); })) {
-    for (void* values : op.accumulators) std::memset(values, kPoison, shape.columns / 2 * 4);
+  if (std::all_of(x.a[0], x.a[0] + kRows, [](float value) { return std::isnan(value); })) return;
+  if (shape.b_major == hw::Major::kDepth) {
+    decode(x.b, warp.block, op.issuer, shape.b, shape.b_type, 0, shape.columns);
   } else {
-    if (shape.b_major == hw::Major::kDepth) {
-      decode(x.b, warp.block, shape.b, shape.b_type, 0, shape.columns);
-    } else {
-      decode_transposed(x.b, warp.block, shape);
-    }
-    multiply(x, shape.columns, kDepthBytes / bytes_of(shape.a_type));
-    accumulate(op, x, first_thread);
+    decode_transposed(x.b, warp.block, op);
   }
-  warp.wgmmas.pop_front();
-  ++warp.wgmmas_done;
+  op.product = std::make_unique_for_overwrite<float[]>(kRows * shape.columns);
+  multiply(x, op.product.get(), shape.columns, kDepthBytes / bytes_of(shape.a_type));
+}
+
+// A warp's wgmmas run in order.
+void multiply_up_to(Warp& warp, int64_t number) {
+  for (; warp.wgmmas_multiplied <= number; ++warp.wgmmas_multiplied) {
+    compute_product(warp.wgmmas[warp.wgmmas_multiplied - warp.wgmmas_done], warp);
+  }
 }
 
 }  // namespace
@@ -151,23 +163,26 @@ void issue_wgmma(void* accumulators, const WgmmaShape& shape) {
   Warp& warp = thread.warp;
   if (!thread.wgmma_fenced) fail("issues a wgmma with no wgmma.fence since its last wait");
   const int64_t number = thread.wgmmas_issued++;
-  if (size_t(number - warp.wgmmas_done) == warp.wgmmas.size()) warp.wgmmas.push_back({shape});
+  if (size_t(number - warp.wgmmas_done) == warp.wgmmas.size()) {
+    warp.wgmmas.push_back({shape, thread.observer});
+  }
   Wgmma& op = warp.wgmmas[number - warp.wgmmas_done];
   if (op.shape != shape) fail("issues another wgmma than the other lanes of its warp");
   op.accumulators[thread.lane()] = accumulators;
   op.group = thread.wgmma_groups;
   if (++op.lanes < hw::kWarpSize) return;
-  machine().later([&warp, number] {
-    while (warp.wgmmas_done <= number) run_oldest(warp);
-  });
+  machine().later([&warp, number] { multiply_up_to(warp, number); });
 }
 
 void wait_for_wgmmas(int pending_groups) {
   converge("wgmma.wait_group");
   Thread& thread = current();
-  auto& queue = thread.warp.wgmmas;
+  Warp& warp = thread.warp;
+  auto& queue = warp.wgmmas;
   while (!queue.empty() && queue.front().group < thread.wgmma_groups - pending_groups) {
-    run_oldest(thread.warp);
+    multiply_up_to(warp, warp.wgmmas_done);
+    accumulate(queue.front(), first_thread(warp));
+    queue.pop_front(), ++warp.wgmmas_done;
   }
   thread.wgmma_fenced = false;
 }

@@ -11,8 +11,8 @@ struct BlockScaled {
 
   template <int kRows>
   struct alignas(16) Scales {
-    float rows[kRows];
-    float halves[2];
+    hw::InShared<float> rows[kRows];
+    hw::InShared<float> halves[2];
   };
 
   // What one loader lane copies at the next step.

@@ -59,8 +59,8 @@ class RowStore {
 
   // Each row permutes its 16-byte pieces, so that the 8 rows of one store fall in distinct banks.
   template <class T>
-  DEVICE T* staged(int row, int byte) {
-    return reinterpret_cast<T*>(&staging_.lines[row][byte ^ (row % 8 * 16)]);
+  DEVICE hw::InShared<T>* staged(int row, int byte) {
+    return reinterpret_cast<hw::InShared<T>*>(&staging_.lines[row][byte ^ (row % 8 * 16)]);
   }
 
   DEVICE void flush(int byte_in_row, bool in_range) {

@@ -48,7 +48,8 @@ foreach(kernel ${SM90_KERNELS})
   file(CONFIGURE OUTPUT "${kernel}.cc" CONTENT "#include \"${PROJECT_SOURCE_DIR}/${kernel}\"\n")
   list(APPEND INTERPRETED_KERNELS "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.cc")
 endforeach()
-set(INTERPRETER barriers copies fiber host layouts machine memory wgmma)
+set(INTERPRETER barriers copies fiber flags host layouts machine mbarriers memory ordering
+                shared_memory wgmma)
 list(TRANSFORM INTERPRETER REPLACE ".+" "ffi/interpret/\\0.cc")
 add_native_module(_interpret ffi/bindings/interpret_module.cc ffi/bindings/rendezvous.cc
                   ${INTERPRETER} ${SM90_BINDINGS} ${INTERPRETED_KERNELS})

@@ -1,43 +1,49 @@
-"""`run_planted.py LIBRARY {fault: ranks}` prints what each planted fault does to the layer."""
+"""`run_planted.py LIBRARY {fault: [case]}` prints what comes of each planted fault."""
 
 import ctypes
 import json
-import os
 import sys
+import time
 
 import jax
-from support.moe_cases import random_case
-from support.sharded_moe import run_sharded
-
-import jax_megamoe as mm
-from jax_megamoe.runtime import interpreter
+from interpreter.planting import NOT_REACHED, RIGHT, WRONG
 
 
-def run(case, mesh, workspace):
-    if workspace is None:
-        return case.run("interpret")
-    return run_sharded(case, mesh, workspace=workspace, implementation="interpret")
-
-
-def outcome(ranks):
-    mesh = jax.make_mesh((ranks,), ("ep",))
-    workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=8, hidden=1024, top_k=2)
+def outcome(cases):
     try:
-        for seed in range(4):
-            case = random_case(32, 1024, 256, 4, seed=seed)
-            with interpreter.schedule(seed):
-                case.check(run(case, mesh, workspace if ranks > 1 else None))
+        for case in cases:
+            case()
     except AssertionError:
-        return "wrong result"
+        return WRONG
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         return str(error)
-    return "right"
+    return RIGHT if cases else NOT_REACHED
 
 
-jax.config.update("jax_num_cpu_devices", 4)
-ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
-outcomes = {}
-for fault, ranks in json.loads(sys.argv[2]).items():
-    os.environ["PLANTED_FAULT"] = fault
-    outcomes[fault] = outcome(ranks)
-print(json.dumps(outcomes))
+def main(path, names_by_fault):
+    jax.config.update("jax_num_cpu_devices", 4)
+    library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    # Only now, since the library's kernels win only if it loads ahead of the interpreter's module.
+    from interpreter.cases import CASES
+
+    switch = ctypes.c_int.in_dll(library, "planted_fault")
+    reached = (ctypes.c_bool * (1 + len(names_by_fault))).in_dll(library, "planted_reached")
+
+    # With no fault on, each case must come out right. That also shows which faults it reaches.
+    reaches = {}
+    for name in dict.fromkeys(name for names in names_by_fault.values() for name in names):
+        ctypes.memset(reached, 0, len(reached))
+        CASES[name]()
+        reaches[name] = list(reached)
+
+    outcomes = {}
+    for number, (fault, names) in enumerate(names_by_fault.items(), 1):
+        switch.value, start = number, time.monotonic()
+        print(fault, end=": ", file=sys.stderr, flush=True)  # Names the fault, should it crash us.
+        outcomes[fault] = outcome([CASES[name] for name in names if reaches[name][number]])
+        headline = outcomes[fault].splitlines()[0]
+        print(f"{headline} ({time.monotonic() - start:.1f} s)", file=sys.stderr)
+    print(json.dumps(outcomes))
+
+
+main(sys.argv[1], json.loads(sys.argv[2]))

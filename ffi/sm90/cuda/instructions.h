@@ -58,6 +58,7 @@ DEVICE int from_here_on(int value) {
 
 DEVICE bool all_lanes(bool condition) { return __all_sync(~0u, condition); }
 
+// Orders memory between the lanes, which a shuffle, a vote and an election do not.
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 
@@ -85,7 +86,13 @@ DEVICE void shrink_registers() {
 // Shared memory and mbarriers
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-DEVICE int increment_shared(int* counter) { return atomicAdd(counter, 1); }
+
+// The type of whatever threads read and write in shared memory. It lets the interpreter see races.
+// There a reference to the T counts as one read, where it is bound.
+template <class T>
+using InShared = T;
+
+DEVICE int increment_shared(InShared<int>* counter) { return atomicAdd(counter, 1); }
 
 DEVICE void init(Barrier& barrier, uint32_t count) { ptx::mbarrier_init(&barrier.state, count); }
 
@@ -156,6 +163,7 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
                : "memory");
 }
 
+// A thread that has used either of these two must call it before it exits.
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Lets TMA see the ordinary stores to global memory that this thread has acquired.

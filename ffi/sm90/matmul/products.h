@@ -57,7 +57,7 @@ struct GroupScaled {
         hw::wgmma<kA, kB, kMajor>(product, a.slice(slice), slice_of<kMajor>(b[0], slice), i > 0);
       }
       hw::wgmma_commit();
-      const float* rows = scales.rows + group * kRows + first_row;
+      const auto* rows = scales.rows + group * kRows + first_row;
       const float row_scales[2] = {rows[fragment_row(0)], rows[fragment_row(1)]};
       hw::wgmma_wait<0>();
       hw::pin(product);
@@ -69,11 +69,13 @@ struct GroupScaled {
  private:
   template <int kValues>
   static DEVICE void add_scaled(float (&totals)[kValues], const float (&product)[kValues],
-                                const float (&row_scales)[2], const float* column_scales) {
+                                const float (&row_scales)[2],
+                                const hw::InShared<float>* column_scales) {
 #pragma unroll
     for (int pair = 0; pair < kValues / 4; ++pair) {
       using Pair = hw::Vector<float, 2>;
-      const Pair both = *reinterpret_cast<const Pair*>(column_scales + fragment_column(pair));
+      const Pair both =
+          *reinterpret_cast<const hw::InShared<Pair>*>(column_scales + fragment_column(pair));
 #pragma unroll
       for (int i = value_idx(pair, 0); i < value_idx(pair + 1, 0); ++i) {
         const float value = kScalesRows ? product[i] * row_scales[row_of_value(i)] : product[i];

@@ -11,9 +11,9 @@ struct StageScales {
   // The first index is the half step. What a call does not have is never fetched, and stays 1.
   template <int kRows>
   struct alignas(16) Scales {
-    float rows[2 * kRows];
-    float columns[2 * Config::kColumns];
-    float halves[2];
+    hw::InShared<float> rows[2 * kRows];
+    hw::InShared<float> columns[2 * Config::kColumns];
+    hw::InShared<float> halves[2];
   };
 
   // What one loader lane copies for a tile. Null where that would lie past an edge.
@@ -48,7 +48,7 @@ struct StageScales {
   // For all threads of the block, ahead of a sync.
   static DEVICE void set_to_one(Scales<Config::kRows> (&stages)[Config::kStages]) {
     constexpr int kCount = Config::kStages * sizeof(Scales<Config::kRows>) / sizeof(float);
-    auto* values = reinterpret_cast<float*>(stages);
+    auto* values = reinterpret_cast<hw::InShared<float>*>(stages);
 #pragma unroll 1
     for (int i = hw::thread_idx(); i < kCount; i += Config::kThreads) values[i] = 1;
   }
@@ -65,8 +65,8 @@ struct StageScales {
     const int lane = hw::lane_idx(), padded_rows = round_up(params.problem.m, 4);
     const int64_t x_group = group_at(source.rescalings, params.x_steps);
     const int64_t w_group = group_at(source.rescalings++, params.w_steps);
-    float* rows = scales.rows + half_step * Config::kRows + 4 * lane;
-    float* columns = scales.columns + half_step * Config::kColumns + 4 * lane;
+    auto* rows = scales.rows + half_step * Config::kRows + 4 * lane;
+    auto* columns = scales.columns + half_step * Config::kColumns + 4 * lane;
     if (source.rows) hw::copy_async<16>(rows, source.rows + x_group * padded_rows);
     if (source.columns) hw::copy_async<16>(columns, source.columns + w_group * params.problem.n);
     if (source.half) hw::copy_async<4>(scales.halves + lane, source.half + w_group);

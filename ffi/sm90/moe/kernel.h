@@ -39,7 +39,7 @@ class Kernel {
     RowStore::Staging staging[Config::kMathWarps];
     RoutingTables tables;
     // A tile goes from the loader to the math warps to the announcer, which frees its place.
-    Tile tiles[kQueuedTiles];
+    hw::InShared<Tile> tiles[kQueuedTiles];
     hw::Barrier tile_posted[kQueuedTiles], tile_stored[kQueuedTiles], tile_announced[kQueuedTiles];
   };
 

@@ -10,9 +10,9 @@ namespace megamoe::moe {
 
 struct RoutingTables {
   static constexpr int kSize = kMaxSharedExperts + kMaxExperts + 1;
-  int first_route[kSize];  // For each expert, and the total after the last.
-  int first_tile[kSize];   // Likewise, in row tiles.
-  int next_row[kSize];     // Where this block's next row goes, among the expert's rows.
+  hw::InShared<int> first_route[kSize];  // For each expert, and the total after the last.
+  hw::InShared<int> first_tile[kSize];   // Likewise, in row tiles.
+  hw::InShared<int> next_row[kSize];  // Where this block's next row goes, among the expert's rows.
 };
 
 // The slots that the routed experts may be asked for: [ranks, tokens, top_k].

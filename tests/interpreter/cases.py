@@ -1,0 +1,125 @@
+"""The small calls that planted faults are tried on. Each raises unless it comes out right."""
+
+import contextlib
+from functools import partial
+
+import jax
+import numpy as np
+from jax import P, lax
+from jax.sharding import AxisType, Mesh
+from support import matmul_cases
+from support.moe_cases import random_case
+from support.sharded_moe import sharded_layer
+
+import jax_megamoe as mm
+from jax_megamoe.runtime import interpreter
+from jax_megamoe.runtime.tuning import tuned
+
+
+def on_each_schedule(call, check, num_sms=2):
+    """Four seeds cover how late asynchronous work lands, and reuse a workspace."""
+    for seed in range(4):
+        with interpreter.schedule(seed, num_sms):
+            check(jax.block_until_ready(call()))
+
+
+def mesh_of(ranks, axis_name):
+    return Mesh(np.array(jax.devices()[:ranks]), (axis_name,), (AxisType.Auto,))
+
+
+def moe_workspace(mesh, **options):
+    return mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=16, hidden=1024, top_k=2, **options)
+
+
+def matmul_workspace(mesh, **options):
+    return mm.PeerWorkspace.for_matmul(mesh, "tp", max_rows=4, columns=16, **options)
+
+
+def moe(variant, *sizes):
+    case = random_case(*sizes)
+    with tuned(variant=variant):
+        layer = jax.jit(partial(mm.mega_moe, implementation="interpret"))
+        on_each_schedule(lambda: layer(*case.args), case.check)
+
+
+def moe_with_peers(ranks):
+    case, mesh = random_case(16, 256, 256, 4), mesh_of(ranks, "ep")
+    with contextlib.closing(moe_workspace(mesh)) as workspace:
+        layer = sharded_layer(mesh, workspace=workspace, implementation="interpret")
+        on_each_schedule(lambda: layer(*case.args, None), case.check)
+
+
+def matmul(variant, form, *sizes):
+    case = matmul_cases.Case.random(form, *sizes, transpose_w=True)
+    with tuned(variant=variant):
+        product = jax.jit(partial(mm.matmul, transpose_w=True, implementation="interpret"))
+        check = partial(case.assert_matches, implementation="interpret")
+        on_each_schedule(lambda: product(case.x, case.w), check)
+
+
+def matmul_with_peers(ranks, rows, n, scatter_axis=None):
+    case = matmul_cases.Case.random("bf16", rows, 16, n, ranks=ranks)
+    with contextlib.closing(case.workspace("interpret")) as workspace, tuned(variant="small"):
+        options = {"workspace": workspace, "wire_dtype": np.float32}
+        product = jax.jit(case.sharded("interpret", scatter_axis, **options))
+        check = partial(case.assert_matches, implementation="interpret", wire_dtype=np.float32)
+        on_each_schedule(lambda: product(*case.operands), check)
+
+
+def moe_of(x, workspace):
+    case = random_case(len(x), 128, 64, 1)
+    options = {"workspace": workspace, "implementation": "interpret"}
+    return mm.mega_moe(x, case.ids, case.weights, case.experts, axis_name="ep", **options)
+
+
+def reduce_scatter_of(x, workspace):
+    return mm.matmul_reduce_scatter(
+        x[:, :16], x[:, :16].repeat(4, 0), "tp", workspace=workspace, implementation="interpret"
+    )
+
+
+def assert_fails(body, mesh, workspace, reason):
+    """`body(x)` on each rank gives NaN on the first, and the workspace says why."""
+    spec = P(*mesh.axis_names)
+    call = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    with contextlib.closing(workspace), interpreter.schedule(num_sms=2):
+        y = np.asarray(jax.jit(call)(np.ones((8, 128), matmul_cases.BF16)), np.float32)
+        assert np.isnan(y[: len(y) // 2]).all()
+        assert reason in str(workspace.memory.failure())
+
+
+def with_a_missing_rank(op, make_workspace, axis_name):
+    mesh = mesh_of(2, axis_name)
+    workspace = make_workspace(mesh, timeout_s=0.01)
+
+    def body(x):
+        zeros = jax.numpy.zeros_like(jax.eval_shape(partial(op, workspace=workspace), x))
+        return lax.cond(lax.axis_index(axis_name) == 0, lambda: op(x, workspace), lambda: zeros)
+
+    assert_fails(body, mesh, workspace, "rank 1 did not arrive")
+
+
+def on_another_mesh(op, make_workspace, axis_name):
+    mesh = mesh_of(2, axis_name)
+    workspace = make_workspace(Mesh(mesh.devices[::-1], mesh.axis_names, mesh.axis_types))
+    assert_fails(partial(op, workspace=workspace), mesh, workspace, "mesh")
+
+
+MOE = moe_of, moe_workspace, "ep"
+MATMUL = reduce_scatter_of, matmul_workspace, "tp"
+
+# Each block should get enough tiles, and steps, to go round its rings. The quickest come first.
+CASES = {
+    "matmul": partial(matmul, "small", "bf16", 72, 512, 128),
+    "matmul in a cluster": partial(matmul, "large_multicast", "e4m3 in blocks", 136, 768, 128),
+    "matmul that widens": partial(matmul, "small", "int8 weights in groups of 32", 72, 512, 128),
+    "moe": partial(moe, "small", 32, 1024, 256, 4),
+    "moe in a cluster": partial(moe, "large_multicast", 72, 256, 256, 1),
+    "moe with peers": partial(moe_with_peers, 2),
+    "all-reduce": partial(matmul_with_peers, 2, 72, 272),
+    "reduce-scatter": partial(matmul_with_peers, 3, 12, 80, 0),
+    "moe on another mesh": partial(on_another_mesh, *MOE),
+    "moe with a missing rank": partial(with_a_missing_rank, *MOE),
+    "matmul on another mesh": partial(on_another_mesh, *MATMUL),
+    "matmul with a missing rank": partial(with_a_missing_rank, *MATMUL),
+}

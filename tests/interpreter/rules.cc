@@ -1,0 +1,201 @@
+// A tiny kernel for each of the interpreter's rules, which keeps the rule unless it is `faulty`.
+// Each runs as one cluster of two blocks of two warps.
+#include <map>
+
+#include "interpret/machine.h"
+
+namespace {
+
+using namespace megamoe;
+using hw::Scope;
+
+struct Shared {
+  alignas(128) uint8_t box[16];
+  hw::InShared<int> value;
+  hw::Barrier barrier;
+};
+
+struct Global {
+  alignas(16) int values[4];
+  uint32_t flag;
+};
+
+struct Toy {
+  bool faulty;
+  Shared& shared;
+  Global* global;
+  uint32_t* on_host;
+
+  static bool is_thread(int idx, int block = 0) {
+    return hw::block_idx() == block && hw::thread_idx() == idx;
+  }
+
+  void init_barrier() {
+    if (hw::thread_idx() == 0) hw::init(shared.barrier, 1), hw::fence_barrier_init();
+    hw::sync_cluster();
+  }
+
+  void start_tma() {
+    const hw::TensorMap map = hw::make_tensor_map({global->values, 1, 1, 16, 1, 16});
+    hw::arrive_expecting(shared.barrier, 16);
+    hw::tma_load(shared.box, map, {}, shared.barrier);
+  }
+
+  // From one lane to another through global memory, with `instead` in place of sync_warp.
+  void hand_over(void (*instead)()) {
+    if (is_thread(0)) hw::store(global->values, 1);
+    faulty ? instead() : hw::sync_warp();
+    if (is_thread(1)) hw::load(global->values);
+  }
+
+  void shuffle() {
+    hand_over([] { hw::shuffle(0, 0); });
+  }
+  void vote() {
+    hand_over([] { hw::all_lanes(true); });
+  }
+  void election() {
+    hand_over([] { hw::elect_one(); });
+  }
+
+  void release_by_one_lane() {
+    if (is_thread(1)) hw::store(global->values, 1);
+    faulty ? void(hw::elect_one()) : hw::sync_warp();
+    if (is_thread(0)) hw::add_release<Scope::kGpu>(&global->flag, 1);
+    if (!is_thread(0, 1)) return;
+    while (!hw::load_acquire<Scope::kGpu>(&global->flag)) hw::pause();
+    hw::load(global->values);
+  }
+
+  void shared_write() {
+    if (is_thread(0)) hw::store<int>(global->values, shared.value);
+    faulty ? void(hw::elect_one()) : hw::sync_warp();
+    if (is_thread(1)) shared.value = 1;
+  }
+
+  void shared_increment() {
+    if (hw::thread_idx() > 0) hw::increment_shared(&shared.value);
+    faulty ? hw::sync_warp() : hw::sync_block();
+    if (is_thread(0)) hw::store<int>(global->values, shared.value);
+  }
+
+  void unordered_init() {
+    if (is_thread(0)) hw::init(shared.barrier, 1);
+    faulty ? void(hw::elect_one()) : hw::sync_warp();
+    if (is_thread(1)) hw::arrive(shared.barrier);
+  }
+
+  void unfenced_init() {
+    if (!is_thread(0)) return;
+    hw::init(shared.barrier, 1);
+    if (!faulty) hw::fence_barrier_init();
+    start_tma();
+    hw::wait(shared.barrier, 0);
+  }
+
+  void init_in_another_block() {
+    if (is_thread(0)) {
+      hw::init(shared.barrier, 1), hw::fence_barrier_init();
+      hw::add_release<Scope::kGpu>(&global->flag, 1);
+    }
+    while (!hw::load_acquire<Scope::kGpu>(&global->flag)) hw::pause();
+    if (!faulty) hw::sync_cluster();
+    if (is_thread(0, 1)) hw::arrive_in(shared.barrier, 0);
+    if (is_thread(0)) hw::wait(shared.barrier, 0);
+  }
+
+  void lapped_barrier() {
+    init_barrier();
+    if (!is_thread(0)) return;
+    hw::arrive(shared.barrier);
+    if (!faulty) hw::wait(shared.barrier, 0);
+    hw::arrive(shared.barrier);
+  }
+
+  void exit_during_copy() {
+    if (!is_thread(0)) return;
+    hw::copy_async<4>(&shared.value, global->values);
+    if (!faulty) hw::wait_for_copies();
+  }
+
+  void exit_during_tma() {
+    init_barrier();
+    if (!is_thread(0)) return;
+    start_tma();
+    if (!faulty) hw::wait(shared.barrier, 0);
+  }
+
+  // The relaxed counter makes the arrival come in time, and orders nothing.
+  void exit_before_arrival() {
+    init_barrier();
+    if (is_thread(0, 1)) hw::arrive_in(shared.barrier, 0), hw::add_relaxed(&global->flag, 1);
+    while (!hw::load_acquire<Scope::kGpu>(&global->flag)) hw::pause();
+    if (!faulty) hw::sync_cluster();
+  }
+
+  void spin_on_flag() {
+    if (is_thread(0) && !faulty) hw::add_release<Scope::kGpu>(&global->flag, 1);
+    while (is_thread(0, 1) && !hw::load_acquire<Scope::kGpu>(&global->flag)) {
+    }
+  }
+
+  void spin_on_shared() {
+    if (is_thread(0)) shared.value = faulty;
+    while (is_thread(0) && shared.value) {
+    }
+  }
+
+  void flag_for_host() {
+    if (!is_thread(0)) return;
+    faulty ? hw::store_release<Scope::kGpu>(on_host, 1u)
+           : hw::store_release<Scope::kSystem>(on_host, 1u);
+  }
+};
+
+const std::map<std::string, void (Toy::*)()> kToys = {
+    {"shuffle", &Toy::shuffle},
+    {"vote", &Toy::vote},
+    {"election", &Toy::election},
+    {"release_by_one_lane", &Toy::release_by_one_lane},
+    {"shared_write", &Toy::shared_write},
+    {"shared_increment", &Toy::shared_increment},
+    {"unordered_init", &Toy::unordered_init},
+    {"unfenced_init", &Toy::unfenced_init},
+    {"init_in_another_block", &Toy::init_in_another_block},
+    {"lapped_barrier", &Toy::lapped_barrier},
+    {"exit_during_copy", &Toy::exit_during_copy},
+    {"exit_during_tma", &Toy::exit_during_tma},
+    {"exit_before_arrival", &Toy::exit_before_arrival},
+    {"spin_on_flag", &Toy::spin_on_flag},
+    {"spin_on_shared", &Toy::spin_on_shared},
+    {"flag_for_host", &Toy::flag_for_host},
+};
+
+void launch(void (Toy::*kernel)(), bool faulty, uint32_t seed) {
+  using interpret::Region;
+  Global global = {};
+  uint32_t on_host = 0;
+  const auto run = [&](uint8_t* shared) {
+    (Toy{faulty, *reinterpret_cast<Shared*>(shared), &global, &on_host}.*kernel)();
+  };
+  hw::Stream stream = {{.seed = seed}};
+  stream.regions.emplace_back("global memory", &global, sizeof(global), Region::kWritable);
+  stream.regions.emplace_back("host memory", &on_host, sizeof(on_host), Region::kOnHost);
+  stream.commands.push_back(interpret::Launch{
+      .blocks = 2, .threads = 64, .cluster_size = 2, .shared_bytes = sizeof(Shared), .run = run});
+  interpret::History history;
+  interpret::Machine(history, stream.settings).run(std::array{&stream});
+}
+
+}  // namespace
+
+// What the interpreter objects to, or "".
+extern "C" const char* objection(const char* toy, bool faulty, uint32_t seed) {
+  static std::string message;
+  try {
+    launch(kToys.at(toy), faulty, seed);
+    return "";
+  } catch (const std::runtime_error& error) {
+    return (message = error.what()).c_str();
+  }
+}

@@ -1,0 +1,51 @@
+"""A kernel that breaks a rule fails on every schedule, and passes once it is mended."""
+
+import ctypes
+import re
+
+import pytest
+from interpreter import planting
+
+SEEDS = range(16)
+
+# The kernels are in rules.cc.
+SYMPTOMS = {
+    "shuffle": "lane 1: race: it reads byte 0 of global memory .* write by .* lane 0",
+    "vote": "lane 1: race: it reads byte 0 of global memory",
+    "election": "lane 1: race: it reads byte 0 of global memory",
+    "release_by_one_lane": "block 1 .* race: it reads .* write by .* lane 1",
+    "shared_write": "lane 1: race: it writes shared byte 16 .* read by .* lane 0",
+    "shared_increment": "race: it (reads|writes) shared byte 16",
+    "unordered_init": "mbarrier .* nothing to order that after its init",
+    "unfenced_init": "TMA uses the mbarrier .* no fence_barrier_init",
+    "init_in_another_block": "no cluster barrier since its init",
+    "lapped_barrier": "nothing to order that after a wait for its last phase",
+    "exit_during_copy": "exits with no wait_for_copies",
+    "exit_during_tma": "last of its block to exit.* copy",
+    "exit_before_arrival": "last of its block to exit.* arrival by rank 0 block 1",
+    "spin_on_flag": "spins: it keeps using flags",
+    "spin_on_shared": "spins: it keeps reading shared memory",
+    "flag_for_host": "host memory .* without the system scope",
+}
+
+
+@pytest.fixture(scope="module")
+def objection(tmp_path_factory):
+    library = tmp_path_factory.mktemp("rules") / "rules.so"
+    planting.compile_for_interpreter([planting.HERE / "rules.cc"], library)
+    function = ctypes.CDLL(str(library)).objection
+    function.argtypes = ctypes.c_char_p, ctypes.c_bool, ctypes.c_uint32
+    function.restype = ctypes.c_char_p
+    return lambda kernel, faulty, seed: function(kernel.encode(), faulty, seed).decode()
+
+
+@pytest.mark.parametrize("kernel", SYMPTOMS)
+def test_the_faulty_kernel_fails(objection, kernel):
+    for seed in SEEDS:
+        assert re.search(SYMPTOMS[kernel], objection(kernel, True, seed)), seed
+
+
+@pytest.mark.parametrize("kernel", SYMPTOMS)
+def test_the_mended_kernel_passes(objection, kernel):
+    for seed in SEEDS:
+        assert objection(kernel, False, seed) == "", seed
