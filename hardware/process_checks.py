@@ -31,10 +31,10 @@ def _check_moe(mesh: Mesh, implementation: str) -> None:
         for seed in range(3):
             case = moe_cases.random_case(96 * mesh.size, experts=2 * mesh.size, seed=seed)
             arguments = (*_place(mesh, P("ep"), case.args), None)
-            case.check(_whole(collectives(*arguments)))
+            case.check(_whole(collectives(*arguments)), implementation, partial_sums=mesh.size)
             y = _whole(peers(*arguments))
             workspace.check()
-            case.check(y)
+            case.check(y, implementation)
             if implementation == "cuda":
                 tolerance.assert_same_bits(y, case.run(implementation))
 

@@ -76,7 +76,7 @@ def test_moe_equals_one_rank_bit_for_bit(implementation, ranks, variant):
         cases[1].ids[:] = np.minimum(cases[1].ids - 1, 0)  # Rank 0 gets all that is not skipped.
         expected = [case.run(implementation) for case in cases]
         for case, y in zip(cases, expected, strict=True):
-            case.check(y)
+            case.check(y, implementation)
         for case, y in [*zip(cases, expected, strict=True)] * REPEATS[implementation]:
             assert_same_bits(run_checked(layer, workspace, *case.args), y)
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from support.moe_cases import fp8_experts, random_case
-from support.tolerance import FP8_ORACLE_NARROW, assert_same_bits, assert_tokens_close
+from support.tolerance import assert_same_bits, assert_tokens_close, worst_token
 
 from jax_megamoe.runtime import native
 
@@ -17,17 +17,15 @@ HIDDEN, INTERMEDIATE = 320, 192  # Both end in half a block.
 def crowded_case():
     """400 tokens give the shared experts three groups of rows each."""
     case = random_case(400, HIDDEN, INTERMEDIATE, experts=4, dtype=np.float32, bias=True)
-    case = case.but(shared=fp8_experts(2, HIDDEN, 64, bias=True))
-    return case, case.expected()
+    return case.but(shared=fp8_experts(2, HIDDEN, 64, bias=True))
 
 
 def test_matches_the_oracle(instruction_set):
-    case, expected = crowded_case()
-    assert_tokens_close(case.run("cpu"), expected, FP8_ORACLE_NARROW)
+    crowded_case().check(crowded_case().run("cpu"), "cpu")
 
 
 def test_a_token_does_not_depend_on_how_many_rows_share_its_expert(instruction_set):
-    case = crowded_case()[0].but(shared=None)
+    case = crowded_case().but(shared=None)
     ids = np.zeros_like(case.ids)
     ids[:, 1] = -1
     everyone = case.but(ids=ids).run("cpu")
@@ -40,17 +38,17 @@ def test_a_token_does_not_depend_on_how_many_rows_share_its_expert(instruction_s
 
 def test_instruction_sets_that_multiply_in_f32_agree_bit_for_bit(instruction_set):
     """The bf16 instruction adds its two products in another order, so it only comes close."""
-    case = crowded_case()[0]
+    case = crowded_case()
     y = case.run("cpu")
     KERNEL.use_instruction_set("portable")
     if instruction_set == "avx512_bf16":
-        assert_tokens_close(y, case.run("cpu"), (1e-4, FP8_ORACLE_NARROW[1]))
+        assert_tokens_close(y, case.run("cpu"), (1e-4, worst_token(INTERMEDIATE)))
     else:
         assert_same_bits(y, case.run("cpu"))
 
 
 def test_chunks_of_tokens_give_the_same_bits():
-    case, repeats = crowded_case()[0], 10
+    case, repeats = crowded_case(), 10
     scratch = [
         KERNEL.moe_scratch_bytes(n * len(case.x), HIDDEN, 2, 4, INTERMEDIATE, 2, 64)
         for n in (1, repeats)

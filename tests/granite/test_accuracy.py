@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import oracle, tolerance
 from support.implementations import ALL, devices_for
-from support.moe_cases import to_numpy
+from support.moe_cases import Case, to_numpy
 
 import jax_megamoe as mm
 from benchmarks import perplexity
@@ -33,13 +33,13 @@ def real_layer(checkpoint, layer, count):
 )
 def test_a_real_layer_meets_both_tolerances(checkpoint, layer, count, implementation):
     args, same_steps, unquantised = real_layer(checkpoint, layer, count)
-    args = jax.device_put(args, devices_for(implementation)[0])
+    case, args = Case(*args), jax.device_put(args, devices_for(implementation)[0])
     y = mm.mega_moe(*args, implementation=implementation)
 
     errors = [tolerance.token_errors(y, expected) for expected in (same_steps, unquantised)]
     figures = " | ".join(f"{f(e):.2%}" for e in errors for f in (np.median, np.max))
     print(f'\n| {layer} | `"{implementation}"` | {figures} |')
-    tolerance.assert_tokens_close(y, same_steps, tolerance.FP8_ORACLE)
+    case.check(y, implementation)
     tolerance.assert_tokens_close(y, unquantised, tolerance.UNQUANTISED_GRANITE)
 
 

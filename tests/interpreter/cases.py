@@ -39,14 +39,16 @@ def moe(variant, *sizes):
     case = random_case(*sizes)
     with tuned(variant=variant):
         layer = jax.jit(partial(mm.mega_moe, implementation="interpret"))
-        on_each_schedule(lambda: layer(*case.args), case.check)
+        check = partial(case.check, implementation="interpret")
+        on_each_schedule(lambda: layer(*case.args), check)
 
 
 def moe_with_peers(ranks):
     case, mesh = random_case(16, 256, 256, 4), mesh_of(ranks, "ep")
     with contextlib.closing(moe_workspace(mesh)) as workspace:
         layer = sharded_layer(mesh, workspace=workspace, implementation="interpret")
-        on_each_schedule(lambda: layer(*case.args, None), case.check)
+        check = partial(case.check, implementation="interpret")
+        on_each_schedule(lambda: layer(*case.args, None), check)
 
 
 def matmul(variant, form, *sizes):

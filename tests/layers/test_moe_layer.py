@@ -9,7 +9,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 from support import oracle
 from support.implementations import SM90, make_mesh
-from support.tolerance import FP8_ORACLE_NARROW, assert_same_bits, assert_tokens_close
+from support.tolerance import FP8, assert_same_bits, assert_tokens_close, worst_token
 
 import jax_megamoe as mm
 from jax_megamoe import linen
@@ -17,6 +17,7 @@ from jax_megamoe.nnx import MoE
 
 SIZES = (128, 64, 8, 2)
 FLOAT32 = (1e-5, 1e-5)
+QUANTISED = (FP8["cpu"].median, worst_token(SIZES[1]))
 AXIS_TYPES = [AxisType.Explicit, AxisType.Auto]
 EVERYTHING = {
     "activation": mm.SwiGLU(limit=1.0),
@@ -61,7 +62,7 @@ def assert_trees_close(actual, wanted, tolerance=1e-5):
 def test_one_device(quantize):
     block, x = make(quantize=quantize, **EVERYTHING), tokens(3, 5)
     y, routing = nnx.jit(lambda block, x: block(x, return_routing=True))(block, x)
-    assert_tokens_close(y, expected(block, x), FP8_ORACLE_NARROW if quantize else FLOAT32)
+    assert_tokens_close(y, expected(block, x), QUANTISED if quantize else FLOAT32)
     assert [a.shape for a in routing] == [(3, 5, 2), (3, 5, 2), (3, 5, 8)]
     assert block(tokens(0)).shape == (0, 128)
     assert_tokens_close(block(x[0, 0]), y[0, 0], FLOAT32)
@@ -101,7 +102,7 @@ def test_a_batch_stays_on_its_data_ranks(axis_types):
     x = jax.device_put(tokens(2, 7), NamedSharding(mesh, P("data")))
     compiled = jax.jit(lambda block, x: block(x)).lower(block, x).compile()
     assert "all-gather" not in compiled.as_text()
-    assert_tokens_close(y := compiled(block, x), expected(block, x), FP8_ORACLE_NARROW)
+    assert_tokens_close(y := compiled(block, x), expected(block, x), QUANTISED)
     assert y.sharding.is_equivalent_to(x.sharding, 3)
 
 
@@ -213,7 +214,7 @@ def test_linen_blocks_stack_under_scan_and_remat():
     for layer in range(2):
         one = jax.tree.map(lambda leaf, layer=layer: np.asarray(leaf)[layer], variables)
         x, _ = Residual().apply(one, x, None)
-    assert_tokens_close(y, x, FP8_ORACLE_NARROW)
+    assert_tokens_close(y, x, QUANTISED)
 
 
 def test_hash_routing_reads_its_table_and_skips_unknown_tokens():

@@ -30,14 +30,15 @@ def test_eight_ranks_match_the_oracle(implementation, tokens):
     mesh, case = make_mesh(implementation, (8,), ("ep",)), shared_case()
     y = run_sharded(case, mesh, tokens=tokens, implementation=implementation, num_experts=24)
     assert y.sharding.is_equivalent_to(jax.NamedSharding(mesh, tokens), 2)
-    case.check(y)
+    case.check(y, implementation, partial_sums=8)
 
 
 @pytest.mark.parametrize("implementation", ["cpu", ALL[-1]])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_other_numbers_of_ranks(implementation, ranks):
     mesh = make_mesh(implementation, (ranks,), ("ep",))
-    shared_case().check(run_sharded(shared_case(), mesh, implementation=implementation))
+    y = run_sharded(shared_case(), mesh, implementation=implementation)
+    shared_case().check(y, implementation, partial_sums=ranks)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,8 @@ def test_other_numbers_of_ranks(implementation, ranks):
 )
 def test_meshes_with_further_axes(axis_name, tokens, axis_type, check_vma):
     mesh, case = make_mesh("cpu", (2, 4), ("dp", "ep"), axis_type), shared_case()
-    case.check(run_sharded(case, mesh, axis_name, tokens=tokens, check_vma=check_vma))
+    y = run_sharded(case, mesh, axis_name, tokens=tokens, check_vma=check_vma)
+    case.check(y, "cpu", partial_sums=8)
 
 
 @pytest.mark.parametrize("implementation", ["cpu", "reference"])
@@ -66,19 +68,23 @@ def test_shard_map_over_part_of_the_mesh(implementation, axis_type):
     case = random_case(dtype=np.float32)
     layer = functools.partial(mm.mega_moe, axis_name="ep", implementation=implementation)
     mapped = jax.shard_map(layer, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"), axis_names={"ep"})
-    case.check(jax.jit(mapped)(*jax.device_put(case.args, jax.NamedSharding(mesh, P("ep")))))
+    y = jax.jit(mapped)(*jax.device_put(case.args, jax.NamedSharding(mesh, P("ep"))))
+    case.check(y, implementation, partial_sums=4)
 
 
 def test_shard_map_without_jit():
     mesh, case = make_mesh("cpu", (2,), ("ep",)), random_case()
     layer = functools.partial(mm.mega_moe, axis_name="ep")
     mapped = jax.shard_map(layer, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
-    case.check(mapped(*jax.device_put(case.args, jax.NamedSharding(mesh, P("ep")))))
+    y = mapped(*jax.device_put(case.args, jax.NamedSharding(mesh, P("ep"))))
+    case.check(y, "cpu", partial_sums=2)
 
 
 def test_fewer_replicated_tokens_than_ranks():
     case = random_case(3).but(shared=fp8_experts(1, 256, 64))
-    case.check(run_sharded(case, make_mesh("cpu", (8,), ("ep",)), tokens=P()))
+    case.check(
+        run_sharded(case, make_mesh("cpu", (8,), ("ep",)), tokens=P()), "cpu", partial_sums=8
+    )
 
 
 @pytest.mark.parametrize("tokens", [P("ep"), P()], ids=["sharded", "replicated"])
@@ -91,7 +97,7 @@ def test_quantised_tokens_and_float_shared_experts():
     case = random_case()
     x = to_numpy(mm.quantize(case.x, jnp.float8_e4m3fn, (1, 128)))
     case = case.but(x=x, shared=float_experts(1, 256, 100))
-    case.check(run_sharded(case, make_mesh("cpu", (4,), ("ep",))))
+    case.check(run_sharded(case, make_mesh("cpu", (4,), ("ep",))), "cpu", partial_sums=4)
 
 
 def test_float_experts_get_unquantised_tokens():
@@ -104,7 +110,7 @@ def test_a_vmap_axis_can_stand_for_the_ranks():
     case = random_case()
     split = jax.tree.map(lambda leaf: leaf.reshape(4, -1, *leaf.shape[1:]), case.args)
     y = jax.jit(jax.vmap(functools.partial(mm.mega_moe, axis_name="ep"), axis_name="ep"))(*split)
-    case.check(y.reshape(case.x.shape))
+    case.check(y.reshape(case.x.shape), "cpu", partial_sums=4)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

@@ -136,8 +136,8 @@ def test_sharded_operands_outside_shard_map():
 
     with pytest.raises(ValueError, match=r"x is sharded as .*inside jax.shard_map"):
         run(jax.sharding.AxisType.Explicit, jax.P("ep"))
-    case.check(run(jax.sharding.AxisType.Explicit, jax.P()))
-    case.check(run(jax.sharding.AxisType.Auto, jax.P("ep")))
+    case.check(run(jax.sharding.AxisType.Explicit, jax.P()), "cpu")
+    case.check(run(jax.sharding.AxisType.Auto, jax.P("ep")), "cpu")
 
 
 @pytest.mark.parametrize("implementation", ["cpu", "reference"])
@@ -145,7 +145,7 @@ def test_replicated_operands_under_an_explicit_mesh(implementation):
     case = random_case()
     with jax.default_device(None), jax.set_mesh(make_mesh("cpu", (4,), ("ep",))):
         y = mm.mega_moe(*jax.device_put(case.args, jax.P()), implementation=implementation)
-    case.check(y)
+    case.check(y, implementation)
 
 
 def with_operand(index, value):

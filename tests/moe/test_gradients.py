@@ -1,5 +1,6 @@
-"""jax.grad through mega_moe, against autodiff of a dense formula."""
+"""jax.grad through mega_moe, each element against the straight-through oracle."""
 
+import contextlib
 import functools
 
 import jax
@@ -8,172 +9,183 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
-from support.implementations import ALL, make_mesh
-from support.moe_cases import float_experts, random_case, stack
+from support.bounded import Bounded
+from support.implementations import ALL, PLATFORMS, SM90, make_mesh
+from support.moe_cases import (
+    Case,
+    assert_gradient,
+    float_experts,
+    random_case,
+    stack,
+    to_numpy,
+)
 from support.sharded_moe import sharded_layer
 
 import jax_megamoe as mm
 
 FP8 = jnp.float8_e4m3fn
+DY = np.random.default_rng(1).standard_normal((24, 192)).astype(jnp.bfloat16).astype(np.float32)
+
+on_each_platform = pytest.mark.parametrize("platform", PLATFORMS)
+float_and_fp8 = pytest.mark.parametrize("compute_dtype", [None, FP8], ids=["float", "fp8"])
+ACTIVATIONS = [mm.SwiGLU(), mm.SwiGLU(1.5, 1.702, 1), mm.GeGLU(), mm.SiTU(1.5, 2)]
 
 
-def dense(x, ids, weights, experts, shared, activation=None):
-    """Every expert on every token, then a mask."""
-
-    def all_experts(e):
-        project = functools.partial(jnp.einsum, precision="highest")
-        gate = project("th,eih->tei", x, e.gate) + e.gate_bias
-        up = project("th,eih->tei", x, e.up) + e.up_bias
-        inner = jax.nn.silu(gate) * up if activation is None else activation(gate, up)
-        return project("tei,ehi->teh", inner, e.down) + e.down_bias
-
-    chosen = jax.nn.one_hot(ids, len(experts.gate)) * weights[..., None]
-    return (chosen.sum(1)[..., None] * all_experts(experts)).sum(1) + all_experts(shared).sum(1)
-
-
-@functools.cache
-def inputs():
-    case = random_case(24, 128, 64, 8, 3, dtype=np.float32)
+def masters(**changes):
+    """Float experts. Some slots are skipped, one token repeats an expert, and one is unused."""
+    case = random_case(24, 192, 64, 8, 3, dtype=np.float32)
     case.ids[0], case.ids[1], case.ids[2:][case.ids[2:] == 5] = [-1, 8, 2], 4, 0
-    return (
-        *case.args[:3],
-        float_experts(8, 128, 64, bias=True),
-        float_experts(1, 128, 128, bias=True),
-    )
+    routed, shared = float_experts(8, 192, 64, bias=True), float_experts(1, 192, 192, bias=True)
+    return case.but(experts=routed, shared=shared).but(**changes)
 
 
-def gradients(layer, args=None):
-    """With respect to x, the routing weights, the experts and the shared experts."""
-    args = inputs() if args is None else args
-    direction = np.random.default_rng(1).standard_normal(args[0].shape, np.float32)
-    return jax.jit(jax.grad(lambda *a: (layer(*a) * direction).sum(), (0, 2, 3, 4)))(*args)
-
-
-@functools.cache
-def dense_gradients():
-    return gradients(dense)
-
-
-def ours(**options):
+def layer_of(case, **options):
+    options |= {"activation": case.activation, "compute_dtype": case.compute_dtype}
     return lambda *args: mm.mega_moe(*args[:4], shared=args[4], **options)
 
 
-def pairs(actual, expected):
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        yield np.asarray(a, float).ravel(), np.asarray(e, float).ravel()
+def gradients(layer, case):
+    """With respect to x, the routing weights, the experts and the shared experts."""
+    gradient = jax.grad(lambda *args: (layer(*args) * DY).sum(), (0, 2, 3, 4))
+    return jax.jit(gradient)(*case.args, case.shared)
 
 
-def assert_matches(actual, expected):
-    for a, e in pairs(actual, expected):
-        assert np.linalg.norm(a - e) <= 1e-4 * np.linalg.norm(e)
+def platform_of(implementation):
+    return "cuda" if implementation == "cuda" else "cpu"
 
 
-def assert_aligned(actual, expected):
-    """The length is checked too, since a cosine would miss a factor of the number of ranks."""
-    for a, e in pairs(actual, expected):
-        assert a @ e >= 0.99 * np.linalg.norm(a) * np.linalg.norm(e)
-        assert np.linalg.norm(a) == pytest.approx(np.linalg.norm(e), rel=0.05)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_oracle_agrees_with_autodiff_of_a_dense_formula(activation):
+    def dense(x, ids, weights, experts, shared):
+        def every(e):
+            gate = jnp.einsum("th,eih->tei", x, e.gate) + e.gate_bias
+            up = jnp.einsum("th,eih->tei", x, e.up) + e.up_bias
+            return jnp.einsum("tei,ehi->teh", activation(gate, up), e.down) + e.down_bias
+
+        chosen = jax.nn.one_hot(ids, len(experts.gate)) * weights[..., None]
+        return (chosen.sum(1)[..., None] * every(experts)).sum(1) + every(shared).sum(1)
+
+    case = masters(activation=activation)
+    case.check_gradients(gradients(dense, case), DY, "cpu")
 
 
-def test_float_experts_match_the_dense_formula():
-    assert_matches(gradients(ours()), dense_gradients())
-
-
-@pytest.mark.parametrize("activation", [mm.SwiGLU(1.5, 1.702, 1), mm.GeGLU(), mm.SiTU(1.5, 2)])
-def test_other_activations(activation):
-    expected = gradients(functools.partial(dense, activation=activation))
-    assert_matches(gradients(ours(activation=activation)), expected)
+@on_each_platform
+@float_and_fp8
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_reference(platform, compute_dtype, activation):
+    case = masters(activation=activation, compute_dtype=compute_dtype)
+    case.check_gradients(gradients(layer_of(case, implementation="reference"), case), DY, platform)
 
 
 @pytest.mark.parametrize("implementation", ALL[1:])
 def test_gradients_reach_master_weights_through_fp8(implementation):
-    assert_aligned(
-        gradients(ours(compute_dtype=FP8, implementation=implementation)), dense_gradients()
-    )
+    case = masters(compute_dtype=FP8)
+    actual = gradients(layer_of(case, implementation=implementation), case)
+    case.check_gradients(actual, DY, platform_of(implementation))
 
 
-def test_frozen_fp8_experts_pass_gradients_to_x_and_the_router():
+@on_each_platform
+def test_frozen_fp8_experts_pass_gradients_to_x_and_the_router(platform):
     """The loss is so small that an FP8 cotangent would round to zero."""
-    x, ids, weights, *experts = inputs()
-    frozen = [e.quantize() for e in experts]
-    tiny = jax.jit(jax.grad(lambda x, w: 1e-8 * ours()(x, ids, w, *frozen).sum(), (0, 1)))
-    expected = jax.jit(jax.grad(lambda x, w: 1e-8 * dense(x, ids, w, *experts).sum(), (0, 1)))
-    assert_aligned(tiny(x, weights), expected(x, weights))
+    case = masters()
+    case.experts, case.shared = to_numpy((case.experts.quantize(), case.shared.quantize()))
+    tiny = np.float32(1e-8) * DY
+
+    def loss(x, weights):
+        return (layer_of(case)(x, case.ids, weights, case.experts, case.shared) * tiny).sum()
+
+    dx, dweights = jax.jit(jax.grad(loss, (0, 1)))(case.x, case.weights)
+    wanted_dx, wanted_dweights, *_ = case.expected_gradients(Bounded.exactly(tiny), platform)
+    assert_gradient(dx, case.x, wanted_dx)
+    assert_gradient(dweights, case.weights, wanted_dweights)
 
 
-def test_gradients_have_the_dtypes_of_their_inputs():
-    x, ids, *floats = inputs()
-    x, *floats = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), (x, *floats))
-    actual = gradients(ours(compute_dtype=FP8), (x, ids, *floats))
-    assert_aligned(actual, jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), dense_gradients()))
+@on_each_platform
+@float_and_fp8
+def test_gradients_have_the_dtypes_of_their_inputs(platform, compute_dtype):
+    case = masters(compute_dtype=compute_dtype)
+    floats = {name: getattr(case, name) for name in ("x", "weights", "experts", "shared")}
+    case = case.but(**jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), floats))
+    case.check_gradients(gradients(layer_of(case), case), DY, platform)
 
 
-def test_what_is_skipped_gets_and_gives_no_gradient():
-    x, ids, weights, experts, _ = (jax.tree.map(np.copy, value) for value in inputs())
-    ids[0], x[0], weights[0] = -1, np.nan, np.nan
-    dx, dweights, dexperts, _ = gradients(ours(), (x, ids, weights, experts, None))
+@on_each_platform
+def test_what_is_skipped_gets_and_gives_no_gradient(platform):
+    case = masters(shared=None)
+    case.ids[0], case.x[0], case.weights[0] = -1, np.nan, np.nan
+    dx, dweights, dexperts, _ = actual = gradients(layer_of(case), case)
+    case.check_gradients(actual, DY, platform)
     assert not dx[0].any() and not dweights[0].any()
     for leaf in jax.tree.leaves(dexperts):
-        assert np.isfinite(leaf).all() and leaf[4].any() and not leaf[5].any()
+        assert leaf[4].any() and not leaf[5].any()
 
 
+@on_each_platform
 @pytest.mark.parametrize(
     ("tokens", "check_vma"),
     [(P(("dp", "ep")), True), (P("dp"), True), (P("ep"), False), (P(), False)],
     ids=str,
 )
-def test_under_shard_map(tokens, check_vma):
-    mesh = make_mesh("cpu", (2, 4), ("dp", "ep"), AxisType.Auto)
+def test_over_xlas_collectives(platform, tokens, check_vma):
+    case, mesh = masters(), make_mesh(platform, (2, 4), ("dp", "ep"), AxisType.Auto)
     layer = sharded_layer(mesh, tokens=tokens, check_vma=check_vma)
-    assert_matches(gradients(layer), dense_gradients())
+    case.check_gradients(gradients(layer, case), DY, platform)
 
 
-@pytest.mark.parametrize("implementation", ALL[2:])
+@pytest.mark.parametrize("implementation", SM90)
 @pytest.mark.parametrize("with_workspace", [False, True], ids=["collectives", "peers"])
 def test_fp8_on_both_paths_with_remat(implementation, with_workspace):
-    mesh = make_mesh(implementation, (4,), ("ep",), AxisType.Auto)
-    workspace = mm.PeerWorkspace.for_moe(
-        mesh, "ep", max_tokens=6, hidden=128, top_k=3, timeout_s=60
-    )
+    case, mesh = masters(compute_dtype=FP8), make_mesh(implementation, (4,), ("ep",), AxisType.Auto)
+    sizes = {"max_tokens": 6, "hidden": 192, "top_k": 3}
 
     def squared(layer, *args):  # Its backward pass needs the layer's result again.
         return jax.checkpoint(lambda *args: layer(*args) ** 2)(*args)
 
-    options = {"workspace": workspace if with_workspace else None, "implementation": implementation}
-    layer = sharded_layer(mesh, body=squared, compute_dtype=FP8, **options)
-    assert_aligned(gradients(layer), gradients(functools.partial(squared, dense)))
-    workspace.close()
+    with contextlib.closing(mm.PeerWorkspace.for_moe(mesh, "ep", **sizes, timeout_s=60)) as peers:
+        options = {"workspace": peers if with_workspace else None, "compute_dtype": FP8}
+        layer = functools.partial(sharded_layer, mesh, implementation=implementation, **options)
+        y = np.asarray(layer()(*case.args, case.shared))
+        actual = to_numpy(gradients(layer(body=squared), case))
+    case.check(y, implementation, partial_sums=0 if with_workspace else 4)
+    case.check_gradients(actual, 2 * y * DY, platform_of(implementation))
 
 
-@pytest.mark.parametrize("compute_dtype", [None, FP8])
-def test_scan_over_stacked_layers(compute_dtype):
-    x, ids, weights, experts, shared = inputs()
-    stacked = stack([experts, float_experts(8, 128, 64, bias=True, seed=1)])
+@on_each_platform
+@float_and_fp8
+def test_scan_over_stacked_layers(platform, compute_dtype):
+    case = masters(compute_dtype=compute_dtype)
+    layers = [case.experts, float_experts(8, 192, 64, bias=True, seed=1)]
 
-    def model(layer_fn, x, ids, weights, experts, shared):
+    def loss(x, weights, stacked):
         def step(x, layer):
-            return x + 0.1 * layer_fn(layer, x, ids, weights, experts, shared), None
+            return x + layer_of(case, layer=layer)(x, case.ids, weights, stacked, None) / 8, x
 
-        return lax.scan(jax.checkpoint(step), x, jnp.arange(2))[0]
+        y, inputs = lax.scan(jax.checkpoint(step), x, jnp.arange(2))
+        return (y * DY).sum(), inputs
 
-    def by_index(layer, *args):
-        return ours(layer=layer, compute_dtype=compute_dtype)(*args)
+    gradient = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))
+    (dx, dweights, dstacked), inputs = to_numpy(gradient(case.x, case.weights, stack(layers)))
 
-    def by_slice(layer, x, ids, weights, experts, shared):
-        return dense(x, ids, weights, jax.tree.map(lambda leaf: leaf[layer], experts), shared)
+    wanted_dx, wanted_dweights = Bounded.exactly(DY), Bounded.zeros(dweights.shape)
+    for i in (1, 0):
+        one = Case(inputs[i], case.ids, case.weights, layers[i], compute_dtype=compute_dtype)
+        wanted = one.expected_gradients(wanted_dx * Bounded.exactly(1 / 8), platform)
+        wanted_dx, wanted_dweights = wanted_dx + wanted[0], wanted_dweights + wanted[1]
+        wanted_dx = wanted_dx.widened(2**-24)
+        assert_gradient(jax.tree.map(lambda leaf, i=i: leaf[i], dstacked), layers[i], wanted[2])
+    assert_gradient(dx, case.x, wanted_dx)
+    assert_gradient(dweights, case.weights, wanted_dweights)
 
-    args = (x, ids, weights, stacked, shared)
-    actual, expected = (gradients(functools.partial(model, f), args) for f in (by_index, by_slice))
-    (assert_aligned if compute_dtype else assert_matches)(actual, expected)
 
+@on_each_platform
+def test_under_vmap(platform):
+    case = masters()
 
-def test_under_vmap():
     def mapped(x, ids, weights, *experts):
         split = (array.reshape(4, 6, -1) for array in (x, ids, weights))
-        return jax.vmap(lambda *tokens: ours()(*tokens, *experts))(*split).reshape(x.shape)
+        return jax.vmap(lambda *tokens: layer_of(case)(*tokens, *experts))(*split).reshape(x.shape)
 
-    assert_matches(gradients(mapped), dense_gradients())
+    case.check_gradients(gradients(mapped, case), DY, platform)
 
 
 def test_backward_memory_follows_the_routed_rows():

@@ -23,7 +23,7 @@ FP8 = jnp.float8_e4m3fn
 )
 def test_unusual_widths(implementation, tokens, hidden, intermediate):
     case = random_case(tokens, hidden, intermediate, experts=2, top_k=1)
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 def test_a_transposed_grid_of_scales_is_refused():
@@ -47,7 +47,7 @@ def test_zero_and_tiny_scales_weights_and_tokens(implementation):
     case.experts.up.scale[1::2, 1, 1] = case.experts.down.scale[0::2, 0, 1] = 1e-20
     case.weights[3, 0] = case.weights[4] = case.x[5] = case.x[6, :128] = 0
     y = case.run(implementation)
-    case.check(y)
+    case.check(y, implementation)
     assert not y[[4, 5]].any()
 
 
@@ -56,14 +56,14 @@ def test_tokens_a_million_times_apart(implementation):
     case = random_case(2, experts=2, top_k=1).but(ids=np.array([[0], [1]], np.int32))
     case.x[0] *= 1e3
     case.x[1] *= 1e-3
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
 def test_every_slot_picks_one_expert(implementation):
     case = random_case(100, top_k=4)
     case.ids[:] = 0
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
@@ -72,7 +72,7 @@ def test_ids_that_name_no_expert_are_skipped(implementation):
     case.ids[:4, 0] = [-1, 8, 2**31 - 1, -(2**31)]
     case.ids[4] = [-1, 8]
     y = case.run(implementation)
-    case.check(y)
+    case.check(y, implementation)
     assert not y[4].any()
     assert not case.but(ids=np.full_like(case.ids, -1)).run(implementation).any()
 
@@ -131,7 +131,7 @@ def test_padding_rows_add_no_bias(implementation):
     case = random_case(bias=True)
     case.ids[1:] = -1
     y = case.run(implementation)
-    case.check(y)
+    case.check(y, implementation)
     assert y[0].any() and not y[1:].any()
 
 
@@ -139,9 +139,9 @@ def test_padding_rows_add_no_bias(implementation):
 def test_no_tokens_one_token_and_no_slots(implementation):
     assert random_case(0).run(implementation).shape == (0, 256)
     one = random_case(1)
-    one.check(one.run(implementation))
+    one.check(one.run(implementation), implementation)
     only_shared = random_case(1, top_k=0).but(shared=fp8_experts(1, 256, 256))
-    only_shared.check(only_shared.run(implementation))
+    only_shared.check(only_shared.run(implementation), implementation)
 
 
 @everywhere
@@ -149,14 +149,14 @@ def test_rows_on_either_side_of_each_tile_size(implementation):
     counts = [size + extra for size in (4, 8, 16, 64, 128, 256) for extra in (-1, 0, 1)]
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
     case = random_case(len(ids) // 4, 128, 128, len(counts), 4).but(ids=ids.reshape(-1, 4))
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @pytest.mark.parametrize("implementation", NATIVE)
 def test_new_weights_in_the_same_place_give_a_new_result(implementation):
     for seed in (0, 1):
         case = random_case().but(experts=fp8_experts(8, 256, 256, seed=seed))
-        case.check(case.run(implementation))
+        case.check(case.run(implementation), implementation)
 
 
 @pytest.mark.long
@@ -171,7 +171,7 @@ def test_offsets_beyond_two_gigabytes_of_weights(implementation):
 
     large = case.but(experts=jax.tree.map(as_last, case.experts), ids=case.ids + 519)
     assert large.experts.gate.qvalue.nbytes > 2**31
-    case.check(large.run(implementation))
+    case.check(large.run(implementation), implementation)
 
 
 @pytest.mark.long
@@ -189,5 +189,5 @@ def test_row_300_000_of_a_wide_model(implementation):
     y = dataclasses.replace(case, x=x, ids=as_last(case.ids, -1), weights=weights).run(
         implementation
     )
-    case.check(y[-8:])
+    case.check(y[-8:], implementation)
     assert not oracle.values(y[:1000]).any()

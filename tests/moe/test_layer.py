@@ -26,7 +26,7 @@ everywhere = pytest.mark.parametrize("implementation", ALL)
 )
 def test_matches_the_oracle(implementation, tokens, hidden, intermediate, experts, top_k):
     case = random_case(tokens, hidden, intermediate, experts, top_k)
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
@@ -42,7 +42,7 @@ def test_result_has_the_dtype_of_x(implementation, dtype):
     case = random_case(dtype=dtype)
     y = case.run(implementation)
     assert y.dtype == dtype
-    case.check(y)
+    case.check(y, implementation)
 
 
 @everywhere
@@ -71,7 +71,7 @@ def test_a_token_may_have_no_leading_axis(implementation):
 @pytest.mark.parametrize("activation", [mm.SwiGLU(1.5, 1.702, 1), mm.GeGLU(), mm.SiTU(1.5, 2)])
 def test_activations_with_biases_and_edge_blocks(implementation, activation):
     case = random_case(hidden=192, intermediate=320, bias=True).but(activation=activation)
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
@@ -79,7 +79,7 @@ def test_one_bias_without_the_others(implementation):
     case = random_case(bias=True)
     gate, up, down, _, up_bias, _ = vars(case.experts).values()
     case = case.but(experts=mm.Experts(gate, up, down, up_bias=up_bias.astype(jnp.bfloat16)))
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
@@ -87,21 +87,20 @@ def test_one_bias_without_the_others(implementation):
 def test_shared_experts_of_another_width(implementation, count, intermediate):
     case = random_case(70).but(shared=fp8_experts(count, 256, intermediate, bias=True))
     case.ids[5] = -1
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
 def test_float_shared_experts_beside_fp8_routed_ones(implementation):
     case = random_case().but(shared=float_experts(1, 256, 100))
-    case.check(case.run(implementation))
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
 def test_compute_dtype_quantises_inside_the_call(implementation):
-    case = random_case().but(shared=fp8_experts(1, 256, 64))
-    masters = case.but(experts=float_experts(8, 256, 256), shared=float_experts(1, 256, 64))
-    y = masters.run(implementation, compute_dtype=jnp.float8_e4m3fn)
-    case.check(y)
+    masters = {"experts": float_experts(8, 256, 256), "shared": float_experts(1, 256, 64)}
+    case = random_case().but(**masters, compute_dtype=jnp.float8_e4m3fn)
+    case.check(case.run(implementation), implementation)
 
 
 @everywhere
@@ -113,14 +112,14 @@ def test_layer_indexes_stacked_experts(implementation):
     # A traced index wraps and clamps.
     for layer, meant in [(1, 1), (-1, 2), (jnp.int32(-3), 0), (jnp.int32(7), 2)]:
         y = stacked.run(implementation, layer=layer)
-        case.but(experts=routed[meant], shared=shared[meant]).check(y)
+        case.but(experts=routed[meant], shared=shared[meant]).check(y, implementation)
 
 
 @pytest.mark.parametrize("implementation", NATIVE)
 def test_one_shared_expert_may_serve_all_layers(implementation):
     routed = [fp8_experts(4, 192, 64, bias=True, seed=seed) for seed in range(3)]
     case = random_case(24, 192, 64, 4).but(experts=routed[2], shared=fp8_experts(1, 192, 128))
-    case.check(case.but(experts=stack(routed)).run(implementation, layer=2))
+    case.check(case.but(experts=stack(routed)).run(implementation, layer=2), implementation)
 
 
 @pytest.mark.parametrize("implementation", NATIVE)
@@ -138,7 +137,7 @@ def test_other_forms_of_scale(implementation, form):
 
     matrices = [quantize(w) for w in jax.tree.leaves(float_experts(8, 256, 256))]
     y = random_case().but(experts=mm.Experts(*matrices)).run(implementation)
-    random_case().but(experts=mm.Experts(*map(in_full, matrices))).check(y)
+    random_case().but(experts=mm.Experts(*map(in_full, matrices))).check(y, implementation)
 
 
 @pytest.mark.parametrize("implementation", NATIVE)
@@ -154,7 +153,7 @@ def test_a_token_does_not_depend_on_its_batch(implementation):
 def test_the_reference_takes_any_shape(quantised):
     case = random_case(13, 130, 37, 3, 40, dtype=np.float32, bias=True)
     if quantised:
-        case.check(case.run(None))
+        case.check(case.run(None), "reference")
     else:
         case = case.but(experts=float_experts(3, 130, 37, bias=True))
         tolerance.assert_tokens_close(case.run(None), case.expected(), (1e-6, 1e-5))

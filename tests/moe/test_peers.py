@@ -47,7 +47,7 @@ def test_equals_the_one_rank_kernel_bit_for_bit(implementation, ranks):
     with peers(implementation, (ranks,)) as setup:
         y = run_sharded(case, **setup)
         setup["workspace"].check()
-    case.check(y)
+    case.check(y, implementation)
     assert_same_bits(y, case.run(implementation))
 
 
@@ -160,13 +160,14 @@ def test_a_rank_that_never_arrives(implementation):
 def test_other_implementations_use_the_collectives(implementation):
     case = random_case().but(shared=fp8_experts(1, 256, 64))
     with peers("cpu", (4,)) as setup:
-        case.check(run_sharded(case, **setup | {"implementation": implementation}))
+        y = run_sharded(case, **setup | {"implementation": implementation})
+    case.check(y, implementation or "cpu", partial_sums=4)
 
 
 def test_replicated_tokens_use_no_workspace():
     case = random_case(100)  # More than the workspace holds.
     with peers("interpret", (2,)) as setup:
-        case.check(run_sharded(case, tokens=P(), **setup))
+        case.check(run_sharded(case, tokens=P(), **setup), "interpret", partial_sums=2)
 
 
 def lower_v4_pro(ranks, with_workspace):

@@ -87,7 +87,7 @@ def hold(count, property_, *strategies):
 
 @examples(4, 60)
 def test_the_reference_is_right(count):
-    hold(count, lambda case: case.check(case.run("reference")), cases())
+    hold(count, lambda case: case.check(case.run("reference"), "reference"), cases())
 
 
 @examples(10, 200)
@@ -95,7 +95,7 @@ def test_the_reference_is_right(count):
 def test_kernels_are_right_and_ignore_the_rest_of_the_batch(implementation, count):
     def property_(case, tuning, schedule, random):
         y = case.run(implementation)
-        case.check(y)
+        case.check(y, implementation)
         rows = np.array(random.choices(range(len(y)), k=len(y)))
         x, ids, weights = jax.tree.map(lambda leaf: leaf[rows], case.args[:3])
         with tuned(**tuning), interpreter.schedule(**schedule):

@@ -21,7 +21,7 @@ def case_and_result(implementation):
     case = random_case(150, 832, 320, 5, 3, bias=True).but(shared=fp8_experts(1, 832, 64))
     case.ids[:] = np.random.default_rng(0).choice(5, case.ids.shape, p=[0.7, 0, 0.01, 0.14, 0.15])
     y = case.run(implementation)
-    case.check(y)
+    case.check(y, implementation)
     return case, y
 
 

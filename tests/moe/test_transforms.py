@@ -47,7 +47,7 @@ def test_vmap_over_tokens_is_one_call(implementation):
     x, ids = case.x.reshape(4, 6, -1).swapaxes(0, 1), case.ids.reshape(4, 6, -1)
     mapped = jax.vmap(layer_on(implementation), in_axes=(1, 0, None, None))
     y = mapped(x, ids, case.weights[:6], case.experts)
-    case.but(weights=np.tile(case.weights[:6], (4, 1))).check(y.reshape(24, -1))
+    case.but(weights=np.tile(case.weights[:6], (4, 1))).check(y.reshape(24, -1), implementation)
     jaxpr = str(jax.make_jaxpr(mapped)(x, ids, case.weights[:6], case.experts))
     assert "scan" not in jaxpr
 
@@ -60,8 +60,8 @@ def test_vmap_over_experts_and_over_layer(implementation):
     by_experts = jax.vmap(call)(stack(layers))
     by_layer = jax.vmap(lambda layer: call(stack(layers), layer=layer))(jnp.arange(2))
     for index, experts in enumerate(layers):
-        case.but(experts=experts).check(by_experts[index])
-        case.but(experts=experts).check(by_layer[index])
+        case.but(experts=experts).check(by_experts[index], implementation)
+        case.but(experts=experts).check(by_layer[index], implementation)
 
 
 def scan_layers(implementation, x, ids, weights, experts):
@@ -77,7 +77,7 @@ def test_scan_over_stacked_layers(implementation):
     layers = [fp8_experts(8, 256, 256, seed=seed) for seed in (0, 1)]
     ys = jax.jit(functools.partial(scan_layers, implementation))(*case.args[:3], stack(layers))
     for y, experts in zip(ys, layers, strict=True):
-        case.but(experts=experts).check(y)
+        case.but(experts=experts).check(y, implementation)
 
 
 def abstract_layer(tokens, leading, dtype=None):
@@ -134,7 +134,7 @@ def test_strict_promotion_and_64_bit_mode(implementation):
         jax.numpy_rank_promotion("raise"),
     ):
         y = case.but(ids=case.ids.astype(np.int64)).run(implementation)
-    case.check(y)
+    case.check(y, implementation)
 
 
 @pytest.mark.parametrize(("platform", "target"), [("cpu", "moe_cpu"), ("cuda", "moe_cuda")])

@@ -33,9 +33,7 @@ def reports():
 
 @pytest.mark.parametrize("call", ["sharded", "replicated", "reference", "with a workspace"])
 def test_the_collectives_path_matches_the_oracle(reports, call):
-    for report in reports:
-        median, worst = report["errors"][call]
-        assert median <= 0.01 and worst <= 0.05
+    assert [report["verdicts"][call] for report in reports] == ["right", "right"]
 
 
 def test_processes_agree_on_a_new_id(reports):

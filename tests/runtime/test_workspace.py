@@ -113,7 +113,9 @@ def test_a_mesh_of_the_same_shape_on_other_devices(devices):
 def test_the_device_ordinal_is_not_the_rank():
     case, mesh = random_case(), Mesh([devices_for("cpu")[i] for i in (5, 0, 7, 2)], ("ep",))
     workspace = workspace_for(mesh, spare_sms=1)
-    case.check(run_sharded(case, mesh, workspace=workspace, implementation="interpret"))
+    case.check(
+        run_sharded(case, mesh, workspace=workspace, implementation="interpret"), "interpret"
+    )
 
 
 @pytest.mark.parametrize("implementation", SM90)
@@ -122,7 +124,7 @@ def test_a_closed_workspace(implementation):
     workspace = workspace_for(mesh)
     options = {"workspace": workspace, "implementation": implementation}
     compiled = sharded_layer(mesh, **options)
-    case.check(compiled(*case.args, None))
+    case.check(compiled(*case.args, None), implementation)
     workspace.close()
     with pytest.raises(Exception, match="workspace is closed"):
         jax.block_until_ready(compiled(*case.args, None))

@@ -5,11 +5,10 @@ import sys
 from unittest import mock
 
 import jax
-import numpy as np
 from jax import P
+from jax.experimental import multihost_utils
 from support.moe_cases import fp8_experts, random_case
 from support.sharded_moe import sharded_layer
-from support.tolerance import token_errors
 
 import jax_megamoe as mm
 from jax_megamoe.runtime import peer_memory
@@ -22,7 +21,7 @@ mesh = jax.sharding.Mesh(jax.devices(), ("ep",))
 case = random_case().but(shared=fp8_experts(1, 256, 64))
 
 
-def errors(tokens, **options):
+def verdict(tokens, **options):
     def place(spec, tree):
         sharding = jax.NamedSharding(mesh, spec)
         return jax.tree.map(
@@ -30,9 +29,13 @@ def errors(tokens, **options):
         )
 
     args = *place(tokens, case.args[:3]), place(P("ep"), case.experts), place(P(), case.shared)
-    y, expected = sharded_layer(mesh, tokens=tokens, **options)(*args), case.expected()
-    found = np.concatenate([token_errors(s.data, expected[s.index]) for s in y.addressable_shards])
-    return np.median(found), found.max()
+    y = sharded_layer(mesh, tokens=tokens, **options)(*args)
+    whole = multihost_utils.process_allgather(y, tiled=True)
+    try:
+        case.check(whole, options.get("implementation", "cpu"), partial_sums=4)
+    except AssertionError as error:
+        return str(error)
+    return "right"
 
 
 class MockCuda:
@@ -82,14 +85,14 @@ if process == 1:  # Puts this process's ids ahead of the other's.
     mm.PeerWorkspace.for_moe(mesh.abstract_mesh, "ep", **sizes)
 workspace = mm.PeerWorkspace.for_moe(mesh, "ep", **sizes)
 report = {"id": workspace.memory.id}
-report["errors"] = {
-    "sharded": errors(P("ep")),
-    "replicated": errors(P()),
-    "reference": errors(P("ep"), implementation="reference"),
-    "with a workspace": errors(P("ep"), workspace=workspace),
+report["verdicts"] = {
+    "sharded": verdict(P("ep")),
+    "replicated": verdict(P()),
+    "reference": verdict(P("ep"), implementation="reference"),
+    "with a workspace": verdict(P("ep"), workspace=workspace),
 }
 try:
-    errors(P("ep"), workspace=workspace, implementation="interpret")
+    verdict(P("ep"), workspace=workspace, implementation="interpret")
 except NotImplementedError as error:
     report["interpret"] = str(error)
 report["tables"] = join(MockCuda())

@@ -20,6 +20,9 @@ CUDA = pytest.param(
 SM90 = ["interpret", CUDA]
 NATIVE = ["cpu", *SM90]
 ALL = ["reference", *NATIVE]
+# Where jnp code runs, which needs no Hopper.
+_NO_GPU = pytest.mark.skipif(not choice.cuda_devices(), reason="JAX sees no CUDA device here")
+PLATFORMS = ["cpu", pytest.param("cuda", marks=_NO_GPU)]
 
 
 def devices_for(implementation):

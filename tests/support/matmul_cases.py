@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jax_megamoe as mm
 from support import number_formats as nf
 from support.implementations import SM90, devices_for, make_mesh
+from support.tolerance import unit_roundoff
 
 IMPLEMENTATIONS = ["reference", *SM90]
 F16, BF16, F32, INT8, HIF8 = np.float16, nf.BF16, np.float32, np.int8, "hifloat8"
@@ -82,10 +83,6 @@ def random_matrix(rng, shape, form, transpose=False):
     return mm.QArray(
         qvalue, scale.astype(form.scale_dtype), zero_point, block=block, qtype=form.qtype
     )
-
-
-def unit_roundoff(dtype):
-    return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
 def accumulator_error(implementation, fp8):

@@ -9,6 +9,7 @@ import numpy as np
 
 import jax_megamoe as mm
 from support import oracle, tolerance
+from support.bounded import Bounded
 
 
 @functools.cache
@@ -48,6 +49,7 @@ class Case:
     experts: mm.Experts
     shared: mm.Experts | None = None
     activation: object = dataclasses.field(default_factory=mm.SwiGLU)
+    compute_dtype: object = None
 
     @property
     def args(self):
@@ -57,16 +59,50 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     def run(self, implementation, **options):
-        options = {"activation": self.activation, "shared": self.shared} | options
-        return np.asarray(mm.mega_moe(*self.args, implementation=implementation, **options))
+        own = {name: getattr(self, name) for name in ("activation", "shared", "compute_dtype")}
+        return np.asarray(mm.mega_moe(*self.args, implementation=implementation, **own | options))
+
+    def oracle(self, **options):
+        return oracle.Layer(**vars(self), **options)
 
     def expected(self):
-        return oracle.moe(*self.args, activation=self.activation, shared=self.shared)
+        return self.oracle().result().value
 
-    def check(self, y):
-        narrow = self.experts.intermediate < 256
-        allowed = tolerance.FP8_ORACLE_NARROW if narrow else tolerance.FP8_ORACLE
-        tolerance.assert_tokens_close(y, self.expected(), allowed)
+    def check(self, y, implementation, *, partial_sums=0):
+        """Holds y to `tolerance.FP8[implementation]`: its elements, its tokens and its bias.
+
+        `partial_sums` is the number of ranks whose results XLA's collectives add in y's dtype.
+        """
+        y, allowed = np.asarray(y), tolerance.FP8[implementation]
+        roundoff = tolerance.unit_roundoff(y.dtype)
+        expected = self.oracle(arithmetic=allowed.arithmetic).result(partial_sums * roundoff)
+        noise = roundoff / 2 * np.sqrt(1 + partial_sums)
+        worst = tolerance.worst_token(self.experts.intermediate)
+        tolerance.assert_elements_within(y, expected)
+        tolerance.assert_tokens_close(y, expected.value, (np.hypot(allowed.median, noise), worst))
+        tolerance.assert_unbiased(y, expected.value, allowed.bias, noise)
+
+    def expected_gradients(self, dy, platform):
+        """`Bounded` gradients of x, the weights, and the fields of the two sets of experts."""
+        arithmetic = tolerance.FP8[tolerance.reference_on(platform)].arithmetic
+        return self.oracle(arithmetic=arithmetic).gradients(dy)
+
+    def check_gradients(self, gradients, dy, platform):
+        """`gradients` are those of `(x, weights, experts, shared)`, for the cotangent `dy`."""
+        primals = self.x, self.weights, self.experts, self.shared
+        expected = self.expected_gradients(Bounded.exactly(dy), platform)
+        for actual, primal, wanted in zip(gradients, primals, expected, strict=True):
+            assert_gradient(actual, primal, wanted)
+
+
+def assert_gradient(actual, primal, expected):
+    """Of an array, or of `Experts`, whose float fields `expected` holds by name."""
+    if isinstance(expected, dict):
+        for name, field in expected.items():
+            assert_gradient(getattr(actual, name), getattr(primal, name), field)
+    else:
+        assert actual.dtype == primal.dtype
+        tolerance.assert_elements_within(actual, expected)
 
 
 def random_case(

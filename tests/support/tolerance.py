@@ -1,12 +1,61 @@
-"""Relative L2 errors for each token, since a whole-tensor figure hides one wrong token."""
+"""What each implementation may differ from the oracle by. docs/accuracy.md gives the reasons."""
 
+from typing import NamedTuple
+
+import ml_dtypes
 import numpy as np
 
-# (median token, worst token)
-FP8_ORACLE = (0.01, 0.05)
-FP8_ORACLE_NARROW = (0.01, 0.08)  # intermediate < 256
+from support.bounded import Arithmetic
+
+# Relative L2 errors of (the median token, the worst token), since a figure for the whole tensor
+# hides one wrong token.
 UNQUANTISED_GRANITE = (0.06, 0.09)
 UNQUANTISED_RANDOM = (0.09, 0.15)
+
+# The median of a handful of tokens is one token's figure, which only the worst case bounds.
+_ENOUGH_TOKENS = 8
+
+
+class Tolerance(NamedTuple):
+    """Before the result is rounded to its dtype.
+
+    Attributes:
+        arithmetic: From which the oracle derives a bound for each element.
+        median: The relative L2 error of the median token.
+        bias: How far from 1 the median token's least-squares slope against the oracle is.
+    """
+
+    arithmetic: Arithmetic
+    median: float
+    bias: float
+
+
+_FLOAT32 = Arithmetic(accumulator=2**-20, elementwise=2**-21)
+# XLA:GPU's quotients may be two units in the last place off, and its functions a few more.
+_GPU = Arithmetic(accumulator=2**-18, elementwise=2**-19, division=2**-21)
+
+# The last two are not measured: they are the CPU's figures, with headroom.
+FP8 = {
+    "reference": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
+    "cpu": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
+    "interpret": Tolerance(_FLOAT32._replace(accumulator=2**-11), median=5e-3, bias=5e-4),
+    "cuda": Tolerance(_GPU._replace(accumulator=2**-9), median=1e-2, bias=2e-3),
+    "reference on a GPU": Tolerance(_GPU, median=1e-2, bias=2e-3),
+}
+
+
+def reference_on(platform):
+    """The key in `FP8` of jnp code, which is the reference and every backward pass."""
+    return "reference on a GPU" if platform == "cuda" else "reference"
+
+
+def worst_token(intermediate):
+    """Any implementation may round a large intermediate that lies between two codes either way."""
+    return 0.08 if intermediate < 256 else 0.05
+
+
+def unit_roundoff(dtype):
+    return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
 def token_errors(actual, expected):
@@ -18,13 +67,41 @@ def token_errors(actual, expected):
         return np.where(distance == 0, 0, distance / np.linalg.norm(expected, axis=-1).ravel())
 
 
-def assert_tokens_close(actual, expected, tolerance=FP8_ORACLE):
+def assert_tokens_close(actual, expected, tolerance):
     errors = token_errors(actual, expected)
     median, worst = tolerance
     assert errors.max() <= worst, f"token {errors.argmax()} is off by {errors.max():.2%}"
-    # The median of a handful of tokens is one token's error, which only the worst case bounds.
-    if len(errors) >= 8:
+    if len(errors) >= _ENOUGH_TOKENS:
         assert np.median(errors) <= median, f"the median token is off by {np.median(errors):.2%}"
+
+
+def bias_of(actual, expected):
+    """The median over tokens of the least-squares slope, less 1. Rounding to nearest has none."""
+    actual, expected = np.asarray(actual).astype(float), np.asarray(expected).astype(float)
+    used = expected.any(axis=-1)
+    return np.median((actual * expected).sum(-1)[used] / (expected**2).sum(-1)[used]) - 1
+
+
+def assert_unbiased(actual, expected, bias, noise):
+    """`noise` is the relative error of an element's roundings, which averages out."""
+    if (tokens := expected.any(axis=-1).sum()) >= _ENOUGH_TOKENS:
+        found = bias_of(actual, expected)
+        allowed = bias + 10 * noise / np.sqrt(tokens * expected.shape[-1])
+        assert abs(found) <= allowed, f"the result is biased by {found:+.3%}, over {allowed:.3%}"
+
+
+def assert_elements_within(actual, expected):
+    """`expected` is `Bounded`. One rounding to the dtype of `actual` is allowed on top."""
+    actual, limits = np.asarray(actual), ml_dtypes.finfo(actual.dtype)
+    assert actual.shape == expected.value.shape
+    underflow = max(float(limits.smallest_subnormal), float(np.finfo(np.float32).tiny))
+    bound = expected.widened(unit_roundoff(actual.dtype)).slack + underflow
+    excess = np.nan_to_num(abs(actual.astype(float) - expected.value) / bound, nan=np.inf)
+    assert excess.max(initial=0) <= 1, (
+        f"{np.mean(excess > 1):.2%} of elements are out of bounds; "
+        f"{tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))} "
+        f"by {excess.max():.3g} times"
+    )
 
 
 def assert_same_bits(actual, expected):
