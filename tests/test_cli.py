@@ -7,6 +7,7 @@ import sys
 
 import jax.numpy as jnp
 import pytest
+from support.small_errors import ERRORS, rounded
 
 from jax_megamoe.__main__ import main
 from jax_megamoe.diagnostics import check, samples
@@ -78,6 +79,23 @@ def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch, one_sample, spoil):
     monkeypatch.setattr(kernel_call.KernelCall, "run", lambda call: [spoil(run(call)[0])])
     assert main(["check", "--implementation", "cpu"]) == 1
     assert capsys.readouterr().out.startswith("FAILED   cpu ")
+
+
+@pytest.mark.parametrize("index", [0, 2], ids=["result", "gradient"])
+def test_check_fails_on_small_errors(monkeypatch, index):
+    sample = samples.SAMPLES[index]
+    arguments = sample.arguments()
+    arguments["x"] = arguments["x"].astype(jnp.float32)
+    unrounded = {name: sample.function(name)(**arguments) for name in ("cpu", "reference")}
+
+    def exit_status(finish):
+        def op(implementation):
+            return (finish if implementation == "cpu" else rounded)(unrounded[implementation])
+
+        monkeypatch.setattr(check, "SAMPLES", [dataclasses.replace(sample, op=op, arguments=dict)])
+        return main(["check", "--implementation", "cpu"])
+
+    assert [exit_status(finish) for finish in (rounded, *ERRORS)] == [0, 1, 1, 1]
 
 
 @without_gpu

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from jax_megamoe.diagnostics.compare import distance
 from jax_megamoe.diagnostics.samples import SAMPLES, Sample
 from jax_megamoe.runtime import native
 
@@ -54,13 +55,9 @@ def _check_sample(implementation: str, sample: Sample) -> Outcome:
             return Outcome("skipped", implementation, sample.name, str(error))
         except jax.errors.JaxRuntimeError as error:
             return Outcome("FAILED", implementation, sample.name, str(error))
-        expected = np.asarray(sample.function("reference")(**arguments)).astype(float)
-    errors = np.linalg.norm(actual.astype(float) - expected, axis=1)
-    errors /= np.linalg.norm(expected, axis=1)
-    median, worst = np.median(errors), errors.max()
-    close = median <= sample.tolerance[0] and worst <= sample.tolerance[1]
-    detail = f"the median row is off by {median:.2%}, the worst by {worst:.2%}"
-    return Outcome("ok" if close else "FAILED", implementation, sample.name, detail)
+        found = distance(actual, np.asarray(sample.function("reference")(**arguments)))
+    close = found.is_within(sample.tolerance)
+    return Outcome("ok" if close else "FAILED", implementation, sample.name, str(found))
 
 
 def _device(platform: str) -> jax.Device | None:

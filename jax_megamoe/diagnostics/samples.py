@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_megamoe.diagnostics.compare import Distance
 from jax_megamoe.matmul import matmul
 from jax_megamoe.moe.api import mega_moe
 from jax_megamoe.moe.experts import FP8, TOKEN_BLOCK, WEIGHT_BLOCK, Experts
@@ -16,15 +17,18 @@ from jax_megamoe.quant import quantize
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 320, 256, 4, 2
 
+# An intermediate that lies between two e4m3 codes may round either way, and moves its whole row.
+_LAYER_TOLERANCE = Distance(median_row=0.01, worst_row=0.05, worst_element=0.15, bias=0.002)
+# Two results that round to neighbouring bfloat16 values differ by up to 2^-7.
+_PRODUCT_TOLERANCE = Distance(median_row=2**-8, worst_row=2**-7, worst_element=2**-6, bias=0.001)
+
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """`tolerance` bounds the relative L2 error of the median row and of the worst."""
-
     name: str
     op: Callable[..., jax.Array]
     arguments: Callable[[], dict[str, Any]]
-    tolerance: tuple[float, float]
+    tolerance: Distance
 
     def function(self, implementation: str | None) -> Any:
         """Takes `arguments()` by keyword."""
@@ -63,22 +67,28 @@ def _product(x_format: tuple[Any, Any] | None, w_format: tuple[Any, Any] | None)
     return {"x": matrix(150, x_format), "w": matrix(272, w_format)}
 
 
-def _moe_sample(name: str, num_tokens: int, with_extras: bool) -> Sample:
+def _gradient_of_x(x: jax.Array, **arguments: Any) -> jax.Array:
+    """Of half the result's squared norm, so that it needs the forward kernel too."""
+    y, pull_back = jax.vjp(functools.partial(mega_moe, **arguments), x)
+    return pull_back(y)[0]
+
+
+def _moe_sample(name: str, op: Callable, num_tokens: int, with_extras: bool) -> Sample:
     arguments = functools.partial(_layer, num_tokens, with_extras)
-    return Sample(f"mega_moe, {name}", mega_moe, arguments, (0.01, 0.05))
+    return Sample(f"mega_moe, {name}", op, arguments, _LAYER_TOLERANCE)
 
 
 def _matmul_sample(name: str, *formats: tuple[Any, Any] | None) -> Sample:
-    # Two results that round to neighbouring bfloat16 values differ by up to 2^-7.
     op = functools.partial(matmul, transpose_w=True)
-    return Sample(f"matmul, {name}", op, functools.partial(_product, *formats), (2**-7, 2**-7))
+    return Sample(f"matmul, {name}", op, functools.partial(_product, *formats), _PRODUCT_TOLERANCE)
 
 
 _INT8_ROWS = (jnp.int8, (1, None))
 
 SAMPLES = (
-    _moe_sample("few tokens", 9, with_extras=False),
-    _moe_sample("many tokens, biases, shared expert", 150, with_extras=True),
+    _moe_sample("few tokens", mega_moe, 9, with_extras=False),
+    _moe_sample("many tokens, biases, shared expert", mega_moe, 150, with_extras=True),
+    _moe_sample("gradient of x", _gradient_of_x, 9, with_extras=False),
     _matmul_sample("bf16", None, None),
     _matmul_sample("block FP8", (FP8, TOKEN_BLOCK), (FP8, WEIGHT_BLOCK)),
     _matmul_sample("int8", _INT8_ROWS, _INT8_ROWS),
@@ -87,5 +97,5 @@ SAMPLES = (
 
 TYPICAL = {
     "mega_moe with FP8 experts": SAMPLES[0],
-    "matmul, alone or with a collective": SAMPLES[2],
+    "matmul, alone or with a collective": SAMPLES[3],
 }
