@@ -1,5 +1,6 @@
 #include "bindings/call.h"
 
+#include <algorithm>
 #include <functional>
 #include <limits>
 #include <numeric>
@@ -38,6 +39,20 @@ std::vector<Buffer> share(const std::vector<Buffer>& buffers, int index, int cou
   return {first, first + buffers.size() / count};
 }
 
+bool overlap(const Buffer& a, const Buffer& b) {
+  const auto begin = [](const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); };
+  return std::max(begin(a), begin(b)) < std::min(begin(a) + a.bytes(), begin(b) + b.bytes());
+}
+
+// Kernels write results while they still read operands.
+void require_apart(const Buffer& result, size_t idx, const std::vector<Buffer>& others,
+                   const char* kind) {
+  for (size_t other = 0; other < others.size(); ++other) {
+    require(!overlap(result, others[other]), "result ", idx, " overlaps ", kind, " ", other,
+            " in memory, and no kernel works in place");
+  }
+}
+
 }  // namespace
 
 int64_t Buffer::size() const {
@@ -64,7 +79,10 @@ Call::Call(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results
     operands_.push_back(to_buffer(*operands.get<ffi::AnyBuffer>(i)));
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    results_.push_back(to_buffer(**results.get<ffi::AnyBuffer>(i)));
+    const Buffer result = to_buffer(**results.get<ffi::AnyBuffer>(i));
+    require_apart(result, i, operands_, "operand");
+    require_apart(result, i, results_, "result");
+    results_.push_back(result);
   }
 }
 

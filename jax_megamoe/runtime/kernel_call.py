@@ -1,11 +1,15 @@
 """One call of a native kernel, as data."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_megamoe.runtime import axes, native
 
@@ -29,14 +33,41 @@ class KernelCall:
         # Handlers take an empty array for an absent operand.
         operands = [jnp.zeros(0, jnp.float32) if x is None else x for x in self.operands]
         if self.peer_axes:
-            operands.append(jax.lax.axis_index(self.peer_axes))
+            operands.append(lax.axis_index(self.peer_axes))
         attributes = self.attributes | {
             "virtual_ranks": virtual_ranks,
             "ends_with_axis_index": int(bool(self.peer_axes)),
         }
-        call = jax.ffi.ffi_call(native.target(self.implementation, self.op), list(self.results))
-        results = call(*axes.vary_alike(operands), **jax.tree.map(_as_attribute, attributes))
-        return axes.vary_alike(list(results), also=axes.varying_axes(operands))
+        call = functools.partial(
+            jax.ffi.ffi_call(native.target(self.implementation, self.op), list(self.results)),
+            **jax.tree.map(_as_attribute, attributes),
+        )
+        if self.peer_axes and native.PLATFORMS[self.implementation] == "cuda":
+            call = _apart_from_collectives(call, self.peer_axes)
+        results = [_in_memory_of_its_own(result) for result in call(*axes.vary_alike(operands))]
+        return axes.vary_alike(results, also=axes.varying_axes(operands))
+
+
+def _in_memory_of_its_own(result: jax.Array) -> jax.Array:
+    """XLA:GPU would write a result straight into a slice that it updates, even one being read."""
+    return lax.optimization_barrier(result)
+
+
+def _apart_from_collectives(call: Callable[..., Any], peer_axes: axes.Axes) -> Callable[..., Any]:
+    """Keeps XLA:GPU from leaving a collective in flight across a kernel that waits for its peers.
+
+    Both need SMs, so ranks that started them in opposite orders would wait for each other. XLA
+    keeps one collective in flight at a time, and counts those in a function that it cannot inline.
+    So the kernel shares such a function with a permutation that moves nothing between ranks.
+    """
+    to_itself = [(rank, rank) for rank in range(axes.count_ranks(peer_axes))]
+
+    @jax.jit
+    def as_a_collective(*operands: jax.Array) -> Any:
+        *others, axis_index = operands
+        return call(*others, lax.ppermute(axis_index, peer_axes, to_itself))
+
+    return set_xla_metadata(inlineable="false")(as_a_collective)
 
 
 def run_on_virtual_ranks(calls: Sequence[KernelCall]) -> list[list[jax.Array]]:

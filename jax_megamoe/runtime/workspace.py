@@ -22,8 +22,8 @@ class PeerWorkspace:
     Make one with `for_moe` or `for_matmul`, outside `jit` and in every process, and pass it to any
     number of calls. All ranks must make those calls in the same order.
 
-    A kernel holds its SMs while it waits for its peers, for at most `timeout_s`. If XLA runs
-    collectives at the same time, leave them `spare_sms`, or each may wait for the other.
+    A kernel holds its SMs while it waits for its peers, for at most `timeout_s`. By default XLA
+    runs no collective meanwhile. If you make it do so, leave that collective `spare_sms`.
 
     Example:
         >>> ws = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=8192, hidden=7168, top_k=6)
