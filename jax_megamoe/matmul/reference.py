@@ -21,7 +21,7 @@ def matmul(operands: Operands, options: Options) -> jax.Array:
 
 def finish(partial: jax.Array, operands: Operands, options: Options) -> jax.Array:
     """The result, from this rank's partial result in the wire dtype."""
-    total = sum_over_ranks(partial, options).astype(jnp.float32)
+    total = formats.widened(sum_over_ranks(partial, options))
     for term in (operands.bias, operands.residual):
         if term is not None:
             total += spread(term, total.shape)
@@ -38,7 +38,7 @@ def sum_over_ranks(partial: jax.Array, options: Options) -> jax.Array:
 
 
 def spread(term: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.broadcast_to(term.astype(jnp.float32), shape)
+    return jnp.broadcast_to(formats.widened(term), shape)
 
 
 def dot(x: jax.Array, w: jax.Array, transpose_w: bool, dtype: DTypeLike) -> jax.Array:
@@ -49,7 +49,9 @@ def dot(x: jax.Array, w: jax.Array, transpose_w: bool, dtype: DTypeLike) -> jax.
 
 
 def values(matrix: Matrix, dtype: DTypeLike) -> jax.Array:
-    return dequantize(matrix, dtype) if isinstance(matrix, QArray) else matrix.astype(dtype)
+    if isinstance(matrix, QArray):
+        return dequantize(matrix, dtype)
+    return matrix if matrix.dtype == dtype else formats.widened(matrix).astype(dtype)
 
 
 def sums_in_int32(x: QArray, w: QArray, transpose_w: bool) -> bool:

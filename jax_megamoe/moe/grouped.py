@@ -15,7 +15,7 @@ from jax import lax
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import FP8, Experts, is_stacked, quantize_tokens
 from jax_megamoe.moe.operands import Tokens
-from jax_megamoe.quant import QArray, dequantize
+from jax_megamoe.quant import QArray, dequantize, formats
 from jax_megamoe.runtime.axes import vary_alike, varying_axes
 
 Carry = TypeVar("Carry")
@@ -85,7 +85,7 @@ def routed_to_all(tokens: Tokens, shared: Experts) -> Tokens:
 def token_values(x: jax.Array | QArray, experts: Experts) -> jax.Array:
     """The float32 values that these experts multiply."""
     x = quantize_tokens(x) if experts.is_quantized else x
-    return dequantize(x) if isinstance(x, QArray) else x.astype(jnp.float32)
+    return dequantize(x) if isinstance(x, QArray) else formats.widened(x)
 
 
 def index_of(experts: Experts, layer: jax.Array, expert_idx: jax.Array) -> tuple[jax.Array, ...]:

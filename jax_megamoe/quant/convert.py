@@ -72,9 +72,9 @@ def _quantize(
     x: jax.Array, qtype: formats.QType, block: blocks.Block, scale_dtype: np.dtype
 ) -> QArray:
     tiling = blocks.Tiling(x.shape, block)
-    view = tiling.split(lax.stop_gradient(x).astype(jnp.float32))
+    view = tiling.split(formats.widened(lax.stop_gradient(x)))
     scale = formats.scale_for(tiling.amax(view), qtype, scale_dtype)
-    scaled = tiling.merge(view / tiling.spread(scale.astype(jnp.float32)))
+    scaled = tiling.merge(view / tiling.spread(formats.widened(scale)))
     return QArray(formats.encode(scaled, qtype), scale, block=block, qtype=qtype)
 
 
@@ -84,5 +84,5 @@ def _dequantize(q: QArray, dtype: np.dtype) -> jax.Array:
     tiling = blocks.Tiling(q.shape, q.block)
     view = tiling.split(formats.decode(q.qvalue, q.qtype))
     if q.zero_point is not None:
-        view -= tiling.spread(q.zero_point.astype(jnp.float32))
-    return tiling.merge(view * tiling.spread(q.scale.astype(jnp.float32))).astype(dtype)
+        view -= tiling.spread(formats.widened(q.zero_point))
+    return tiling.merge(view * tiling.spread(formats.widened(q.scale))).astype(dtype)

@@ -46,18 +46,33 @@ def storage_dtype(qtype: QType) -> np.dtype:
     return np.dtype(np.uint8 if is_hifloat8(qtype) else qtype)
 
 
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32, with the rounding that made it.
+
+    XLA:GPU deletes a narrowing cast that a widening one follows, and with it the rounding.
+    """
+    if x.dtype == jnp.bfloat16:
+        # Unlike a barrier this fuses, but it would flush the subnormals of any other type.
+        return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return (lax.optimization_barrier(x) if is_narrow else x).astype(jnp.float32)
+
+
 def encode(x: jax.Array, qtype: QType) -> jax.Array:
     """Round float32 to `qtype`, saturating at its full scale."""
     limit = FULL_SCALE[str(qtype)]
     x = jnp.clip(x, -limit, limit)
     if is_hifloat8(qtype):
         return hifloat8.encode(x)
-    return (jnp.round(x) if is_integer(qtype) else x).astype(qtype)
+    if is_integer(qtype):
+        return jnp.round(x).astype(qtype)
+    # The caller may widen these codes with a plain cast.
+    return lax.optimization_barrier(x.astype(qtype))
 
 
 def decode(qvalue: jax.Array, qtype: QType) -> jax.Array:
     """The stored elements as float32, which holds every one of them exactly."""
-    return hifloat8.decode(qvalue) if is_hifloat8(qtype) else qvalue.astype(jnp.float32)
+    return hifloat8.decode(qvalue) if is_hifloat8(qtype) else widened(qvalue)
 
 
 def scale_for(amax: jax.Array, qtype: QType, scale_dtype: np.dtype) -> jax.Array:
@@ -67,11 +82,7 @@ def scale_for(amax: jax.Array, qtype: QType, scale_dtype: np.dtype) -> jax.Array
     if scale_dtype == E8M0:
         return _power_of_two_above(amax, full_scale)
     # The kernels multiply too; a division here would give other codes.
-    scale = amax * (np.float32(1) / full_scale)
-    if scale_dtype == jnp.bfloat16:
-        # XLA may skip a cast that is undone at once, and divide by more bits than are stored.
-        scale = lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=7)
-    return scale.astype(scale_dtype)
+    return (amax * (np.float32(1) / full_scale)).astype(scale_dtype)
 
 
 def _power_of_two_above(amax: jax.Array, full_scale: np.float32) -> jax.Array:
