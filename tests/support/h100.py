@@ -1,0 +1,45 @@
+"""Compiles for H100s with XLA's GPU compiler, which needs JAX's CUDA plugin but no GPU."""
+
+import functools
+import importlib.util
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+
+from support.hlo import Program
+
+
+@functools.cache
+def mesh(ranks=1, axis_name="ranks"):
+    if not importlib.util.find_spec("jax_plugins"):
+        pytest.skip("needs JAX's CUDA plugin, which `make test-xla-gpu` installs")
+    card = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+    node = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x8")
+    return Mesh(np.array(node.devices[:ranks]), (axis_name,))
+
+
+def placed(shapes, specs, on):
+    """`shapes` with the shardings that `specs`, a prefix of their tree, gives them."""
+
+    def place(spec, leaf):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(on, spec))
+
+    return jax.tree.map(
+        lambda spec, tree: jax.tree.map(functools.partial(place, spec), tree), specs, shapes
+    )
+
+
+def compile_for_one(function, *shapes, **jit_options):
+    lowered = jax.jit(function, **jit_options).lower(*placed(shapes, jax.P(), mesh()))
+    return Program(lowered.compile())
+
+
+def compile_for_eight(function, *shapes, in_specs, out_specs, **compiler_options):
+    """`function` is one rank's program, and `shapes` are those of all ranks together."""
+    mapped = jax.shard_map(function, mesh=mesh(8), in_specs=in_specs, out_specs=out_specs)
+    lowered = jax.jit(mapped).lower(*placed(shapes, in_specs, mesh(8)))
+    return Program(lowered.compile(compiler_options))

@@ -1,0 +1,66 @@
+"""The whole example model, compiled for one H100 and for eight."""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import h100
+from support.hlo import Program
+
+import jax_megamoe as mm
+
+LAYERS, HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 24, 1024, 512, 32, 49155
+
+
+@pytest.fixture
+def granite(monkeypatch):
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "examples")
+    import granite
+
+    return granite
+
+
+def shapes_of_the_1b_model(granite, mesh):
+    def dense(*shape):
+        return mm.quantize(jnp.zeros(shape), jnp.int8, (1, None))
+
+    def make():
+        layers = {
+            "attention_norm": jnp.zeros((LAYERS, HIDDEN)),
+            "qkv": dense(LAYERS, 2 * HIDDEN, HIDDEN),
+            "out": dense(LAYERS, HIDDEN, HIDDEN),
+            "moe_norm": jnp.zeros((LAYERS, HIDDEN)),
+            "router": jnp.zeros((LAYERS, HIDDEN, EXPERTS)),
+        }
+        gate = jnp.zeros((LAYERS, EXPERTS, INTERMEDIATE, HIDDEN))
+        experts = mm.Experts(gate, gate, gate.mT).quantize()
+        settings = granite.Settings(16, 8, 8, 1e-6, 1.5e6, 12.0, 1 / 64, 0.22, 6.0)
+        weights = dense(VOCABULARY, HIDDEN), jnp.zeros(HIDDEN), layers, experts
+        model = granite.Granite(*weights, settings, None, None)
+        return model, granite.empty_cache(model, 512)
+
+    model, cache = jax.eval_shape(make)
+    if mesh.size == 1:
+        return h100.placed((model, cache), jax.P(), mesh)
+    model = granite.dataclasses.replace(model, mesh=mesh)
+    return h100.placed((model, cache), (granite._specs(model), jax.P()), mesh)
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize("step", ["prefill", "decode"])
+def test_each_layer_is_one_call_on_the_experts_as_they_lie(granite, step, ranks):
+    mesh = h100.mesh(ranks, granite.EXPERT_AXIS)
+    model, cache = shapes_of_the_1b_model(granite, mesh)
+    if step == "prefill":
+        lowered = granite._prefill.lower(model, cache, jax.ShapeDtypeStruct((64,), jnp.int32))
+    else:
+        lowered = granite._decode.lower(model, cache, jax.ShapeDtypeStruct((1,), jnp.int32), 64)
+    program = Program(lowered.compile())
+
+    assert program.kernel_calls == LAYERS
+    assert not program.host_waits
+    assert program.collectives == ["all-reduce"] * (ranks > 1)
+    written = program.arrays_written(at_least=INTERMEDIATE * HIDDEN)
+    assert not [a for a in written if sorted(a.shape[-2:]) == [INTERMEDIATE, HIDDEN]]
+    assert program.temporary_bytes <= program.kernel_bytes + (24 << 20)
