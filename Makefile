@@ -7,7 +7,8 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 EXTRAS := examples$(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: run generate test test-long test-sanitized test-install lint bench
+.PHONY: run generate test test-long test-sanitized lint bench
+.PHONY: test-examples test-install test-extras test-xla-gpu
 
 run: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
@@ -24,9 +25,18 @@ test-long: $(VENV)/.package $(VENV)/.test
 test-sanitized: $(VENV)/.package $(VENV)/.test
 	tests/sanitized.sh $(BIN)/python $(ARGS)
 
-# The newest jax needs Python 3.12 or later.
+test-examples: $(VENV)/.package
+	tests/fresh/examples.sh $(BIN)/python
+
+# These install the last commit into environments of their own. The newest jax needs Python 3.12.
 test-install:
-	tests/install.sh $(PYTHON)
+	tests/fresh/install.sh $(PYTHON)
+
+test-extras:
+	tests/fresh/extras.sh $(PYTHON)
+
+test-xla-gpu:
+	tests/fresh/xla_gpu.sh $(PYTHON) $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.lint
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""Reads a compiled program's scheduled HLO: what runs, how often, and what is in flight meanwhile."""
+"""Reads a compiled program's scheduled HLO: what runs, how often, and what is in flight."""
 
 import dataclasses
 import math

@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# extras.sh PYTHON: uses the package alone, and with each extra, in an environment that holds no more.
+source "$(dirname "$0")/common.sh"
+
+# The README's first $1 blocks of Python.
+readme_code() {
+  awk -v last="$1" '/^```/ { inside = /python/ && ++count <= last; next } inside' clone/README.md
+}
+
+start_with() {
+  new_environment
+  install "$wheel$1"
+  "$python" -m pip check
+}
+
+find_wheel
+echo "== No extra"
+start_with ""
+readme_code 1 | "$python" -
+"$python" -m jax_megamoe info
+"$python" -m jax_megamoe check
+
+extras=$("$python" -c '
+from importlib.metadata import metadata
+print(*metadata("jax_megamoe").get_all("Provides-Extra"))')
+for extra in $extras; do
+  echo "== The extra $extra"
+  case $extra in
+    cuda*)
+      # Without a GPU, all that can be shown is that jax, its plugin and jaxlib are of one release.
+      new_environment
+      "$python" -m pip install --dry-run "$wheel[$extra]" |
+        grep --extended-regexp '^Would install jax-(\S+) .*plugin-\1 .*jaxlib-\1 '
+      ;;
+    flax)
+      start_with "[flax]"
+      "$python" -c 'import jax_megamoe.linen, jax_megamoe.nnx'
+      ;;
+    checkpoints)
+      start_with "[checkpoints]"
+      "$python" -c 'import jax_megamoe.checkpoints'
+      install "$wheel[flax,checkpoints]"
+      has_granite=$("$python" clone/tests/fresh/granite_is_served.py)
+      if $has_granite; then
+        readme_code 99 | JAX_NUM_CPU_DEVICES=8 "$python" -
+      fi
+      ;;
+    examples)
+      start_with "[examples]"
+      clone/tests/fresh/examples.sh "$python"
+      ;;
+    *)
+      echo "extras.sh has no check of this extra" >&2
+      exit 1
+      ;;
+  esac
+done

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# install.sh PYTHON: installs the last commit in each way that a user may, on each jax that matters.
+source "$(dirname "$0")/common.sh"
+
+quickstart() {
+  echo "== $1, with jax $("$python" -c 'import jax; print(jax.__version__)')"
+  "$python" clone/examples/quickstart.py
+  "$python" -m jax_megamoe check
+}
+
+new_environment
+MEGAMOE_CUDA=OFF install "git+file://$work/clone" jax==0.10.2
+quickstart "From a git URL with CUDA off"
+"$python" -m jax_megamoe info | grep MEGAMOE_CUDA=OFF
+
+find_wheel
+new_environment
+for jax in jax==0.10.2 jax==0.11.2 jax; do
+  install --upgrade "$wheel" "$jax"
+  quickstart "From the sdist's wheel"
+done
+
+# The package's source goes, so that the tests cannot import it.
+rm -r clone/jax_megamoe
+cd clone
+
+install hypothesis pytest pytest-xdist
+run_tests tests/{compat,matmul,moe,quant,runtime}
+
+install "$wheel[flax]" optax
+run_tests tests/layers tests/test_public_api.py
+
+# This release crashes on empty shards unless the ops leave them unused.
+install jax==0.11.2
+run_tests tests/{matmul,moe} -k empty

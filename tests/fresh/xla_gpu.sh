@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# xla_gpu.sh PYTHON [pytest arguments]: tests/xla_gpu, in an environment whose jax it may replace.
+source "$(dirname "$0")/common.sh"
+
+find_wheel
+new_environment
+install "$wheel"
+clone/tests/xla_gpu/run.sh "$python" "${@:2}"
