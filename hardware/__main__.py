@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gpus = [] if args.rehearse else _gpus()
     with tempfile.TemporaryDirectory() as scratch:
         ids = [gpu["uuid"] for gpu in gpus]
-        setting = steps.Setting(args.out.resolve(), pathlib.Path(scratch), ids, args.rehearse)
+        out, granite = args.out.resolve(), args.granite and args.granite.resolve()
+        setting = steps.Setting(out, pathlib.Path(scratch), ids, args.rehearse, granite)
         try:
             chosen = _choose(steps.all_steps(setting), args.steps, args.skip)
         except ValueError as error:
@@ -48,6 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--skip", nargs="+", default=[], metavar="STEP")
     parser.add_argument("--out", type=pathlib.Path, default="results/hardware", help="a folder")
     parser.add_argument("--minutes", type=float, help="for the whole run; 8 on a GPU")
+    parser.add_argument(
+        "--granite", type=pathlib.Path, metavar="FOLDER", help="by default the Hugging Face cache's"
+    )
     parser.add_argument("--prepare", action="store_true", help="only download CUTLASS to wheels/")
     parser.add_argument("--rehearse", action="store_true", help="use the interpreter, not a GPU")
     return parser

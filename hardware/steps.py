@@ -11,11 +11,14 @@ from hardware.runner import ROOT, Command, Step
 
 WHEELS = ROOT / "wheels"
 OPTIONAL = ("ncu",)
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CORES = len(os.sched_getaffinity(0))
 
 _BUILD = ROOT / "build" / "hardware" / sys.implementation.cache_tag
 _PATH = f"{pathlib.Path(sys.executable).parent}:{os.environ['PATH']}:/usr/local/cuda/bin"
 _TESTS = ("tests/moe", "tests/matmul", "tests/compat", "tests/layers", "tests/runtime")
+_TESTS_OF_REFERENCES = ("tests/moe/test_reference.py", "tests/matmul/test_reference.py")
+_TESTS_OF_GRADIENTS = ("tests/moe/test_gradients.py",)
 _TESTS_OF_RANKS = "collectives or peers or workspace or compat or layers or transform"
 _REHEARSAL_PATIENCE = 20
 _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -29,10 +32,15 @@ class Setting:
     scratch: pathlib.Path
     gpus: list[str]
     rehearse: bool
+    granite_folder: pathlib.Path | None = None
 
     @property
     def implementation(self) -> str:
         return "interpret" if self.rehearse else "cuda"
+
+    @property
+    def platform(self) -> str:
+        return "cpu" if self.rehearse else "cuda"
 
     @property
     def flags(self) -> list[str]:
@@ -101,11 +109,16 @@ def _checks(setting: Setting) -> list[Step]:
     name = setting.implementation
     check = _python("jax_megamoe", "check", "--implementation", name)
     ipc = _python("hardware.ipc", *setting.flags)
+    own_steps = [f"--ignore={path}" for path in (*_TESTS_OF_REFERENCES, *_TESTS_OF_GRADIENTS)]
+    on_device = ["-k", f"{setting.platform} or {name}"]
     return [
         Step(
             "check", 90, [_python("jax_megamoe", "info"), check], _ON_DEMAND, must_print="0 failed"
         ),
-        _pytest("tests", 100, [*_TESTS, "-k", name], workers=CORES * 5 // 8),
+        _pytest("tests", 100, [*_TESTS, *own_steps, "-k", name], workers=CORES * 5 // 8),
+        _pytest("reference", 60, [*_TESTS_OF_REFERENCES, *on_device], workers=1),
+        _pytest("gradients", 100, [*_TESTS_OF_GRADIENTS, *on_device], workers=CORES // 4),
+        _granite(setting),
         _pytest("virtual-ranks", 90, ["tests/test_virtual_ranks.py", "-k", name], workers=1),
         Step("ipc", 60, [ipc], _ON_DEMAND, must_print="saw each other's"),
         *(_sanitizer(tool, check, setting) for tool in ("memcheck", "synccheck", "racecheck")),
@@ -122,6 +135,30 @@ def _pytest(name: str, limit_s: float, selection: list[str], workers: int) -> St
             options += ["--timeout", "45", "--timeout-method", "thread"]
     commands = [_python("pytest", *options, *selection)]
     return Step(name, limit_s, commands, _ON_DEMAND, must_print=r"\d+ passed")
+
+
+def _granite(setting: Setting) -> Step:
+    # A named kernel cannot fall back. The CPU's stands in for the interpreter, which is too slow.
+    options = ["--implementation", setting.platform, "--max-tokens", "12"]
+    options += ["--model", str(setting.granite_folder or GRANITE)]
+    return Step(
+        "granite",
+        100,
+        [[sys.executable, "examples/generate.py", "What is the capital of France?", *options]],
+        {"HF_HUB_OFFLINE": "1", **_ON_DEMAND},
+        why_skipped=None if setting.granite_folder else _why_granite_is_not_cached(),
+        must_print="Paris",
+    )
+
+
+def _why_granite_is_not_cached() -> str | None:
+    if not importlib.util.find_spec("huggingface_hub"):
+        return "it needs the examples extra"
+    import huggingface_hub
+
+    if isinstance(huggingface_hub.try_to_load_from_cache(GRANITE, "tokenizer.json"), str):
+        return None
+    return f"{GRANITE} is not in the Hugging Face cache: name its folder with --granite"
 
 
 def _sanitizer(tool: str, check: Command, setting: Setting) -> Step:

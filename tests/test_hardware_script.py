@@ -1,7 +1,9 @@
 """The hardware script's bookkeeping, on steps that only pretend."""
 
+import dataclasses
 import json
 import pathlib
+import shlex
 import sys
 import time
 from types import SimpleNamespace
@@ -134,6 +136,36 @@ def test_only_the_steps_for_several_gpus_see_several(tmp_path, ids):
     for step in several:
         assert step.why_skipped or step.environment["CUDA_VISIBLE_DEVICES"] == "GPU-aa,GPU-bb"
         assert bool(step.why_skipped) == (len(ids) == 1)
+
+
+def step_named(name, *setting):
+    return next(step for step in steps.all_steps(steps.Setting(*setting)) if step.name == name)
+
+
+@pytest.mark.parametrize(
+    ("name", "some_tests"),
+    [
+        ("reference", ["test_fp8_experts[", "test_each_kind_of_format["]),
+        ("gradients", ["test_the_reference[", "through_fp8[cuda]"]),
+    ],
+)
+def test_jnp_code_is_tested_on_the_gpu(tmp_path, name, some_tests):
+    step = step_named(name, tmp_path, tmp_path, ["GPU-aa"], False)
+    listing = dataclasses.replace(step, commands=[[*step.commands[0], "--collect-only", "-qq"]])
+    chosen = [line for line in run(listing)[name].stdout.splitlines() if "::" in line]
+    assert all("cuda" in line for line in chosen)
+    assert all(any(test in line for line in chosen) for test in some_tests)
+
+
+def test_granite_is_skipped_only_where_no_copy_is_known(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    setting = tmp_path, tmp_path, ["GPU-aa"], False
+    assert "--granite" in step_named("granite", *setting).why_skipped
+    named = step_named("granite", *setting, tmp_path)
+    assert named.why_skipped is None
+    assert f"--implementation cuda --max-tokens 12 --model {tmp_path}" in shlex.join(
+        named.commands[0]
+    )
 
 
 def test_the_build_installs_where_an_editable_install_looks(tmp_path, monkeypatch):
