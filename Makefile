@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
-EXTRAS := examples$(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
+CUDA_EXTRA = cuda$(shell nvidia-smi | grep --quiet 'CUDA Version: 12' && echo 12)
+EXTRAS = examples$(if $(shell command -v nvidia-smi),$(shell echo ,$(CUDA_EXTRA)))
 NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 .PHONY: run generate test test-long test-sanitized lint bench

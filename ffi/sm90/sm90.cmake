@@ -21,6 +21,19 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
+# CMake reads CUDACXX only once for each build folder, and then ignores it without a word.
+if(NOT "$ENV{CUDACXX}" STREQUAL "")
+  get_filename_component(NAMED_NVCC "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS NAMED_NVCC_FLAGS)
+  if(NOT NAMED_NVCC STREQUAL CMAKE_CUDA_COMPILER)
+    message(FATAL_ERROR "CUDACXX is $ENV{CUDACXX}, but ${CMAKE_BINARY_DIR} was set up for "
+                        "${CMAKE_CUDA_COMPILER}: delete that folder")
+  endif()
+endif()
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "The Hopper kernels need nvcc 12.8 or later, and ${CMAKE_CUDA_COMPILER} is "
+                      "${CMAKE_CUDA_COMPILER_VERSION}: set CUDACXX, or MEGAMOE_CUDA=OFF")
+endif()
+
 if(NOT CUTLASS_INCLUDE)
   find_in_package(CUTLASS_INCLUDE cutlass_library source/include)
 endif()

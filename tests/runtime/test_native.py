@@ -63,6 +63,7 @@ def test_a_handler_newer_than_jaxlib_is_not_registered(monkeypatch):
 def test_the_gpu_and_its_driver_are_checked(monkeypatch, capability, driver, reason):
     gpu = types.SimpleNamespace(compute_capability=capability, device_kind="a GPU")
     monkeypatch.setattr(choice, "cuda_devices", lambda: [gpu])
+    monkeypatch.setattr(native.load("cuda"), "runtime_version", 13000)
     monkeypatch.setattr(native.load("cuda"), "driver_version", lambda: driver)
     found = choice.why_not_here("cuda", "cuda")
     assert found is None if reason is None else reason in found
