@@ -18,6 +18,7 @@ PARTS = {
     },
     "gpu": {
         "hopper-layer": "benchmarks.hopper.layer:beside_peers",
+        "hopper-formats": "benchmarks.hopper.sweep:formats",
         "hopper-gemm": "benchmarks.hopper.gemm:beside_cublas",
         "hopper-layer-sweep": "benchmarks.hopper.sweep:layer",
         "hopper-gemm-sweep": "benchmarks.hopper.sweep:gemms",

@@ -24,9 +24,8 @@ DIVISION = r"MUFU\.RCP(64H)?|CALL"
 
 _INSTRUCTION = re.compile(r"^ +/\*([0-9a-f]+)\*/ +(?:@\S+ +)?([\w.]+) *([^;]*?) *;", re.MULTILINE)
 _KERNEL_NAME = re.compile(
-    r"entry<(?P<op>\w+)::Kernel<TileConfig<(?P<groups>\d+), (?P<stages>\d+), (?P<cluster>\d+), "
-    r"(?P<columns>\d+), (?P<widens>\w+)>(, (?P<timeline>\w+))?>, "
-    r"(?P<ranks>\d+), (?P<shared>\d+)>"
+    r"entry<(?P<op>\w+)::Kernel<(\w+::(?P<format>\w+)::Format|TileConfig)<[\w:]*::k(?P<config>\w+)"
+    r".*>, (?P<ranks>\d+), (?P<shared>\d+)>"
 )
 
 
@@ -116,7 +115,7 @@ def _by_kernel(dump: str, heading: str) -> dict[str, str]:
 
 def _without_noise(signature: str) -> str:
     name = re.sub(r"megamoe::|hw::detail::|\(anonymous namespace\)::|^void ", "", signature)
-    return name.partition("(")[0].replace(" >", ">")
+    return re.sub(r"\((?!Dtype).*", "", name).replace(" >", ">")
 
 
 def _cuobjdump(option: str, binary: pathlib.Path) -> str:
@@ -147,19 +146,13 @@ def _describe_kernel(name: str, code: Sequence[Instruction], launched: Resources
     parts = _KERNEL_NAME.fullmatch(name)
     if parts is None:
         raise ValueError(f"cannot read a tile configuration from the kernel's name, {name}")
-    traits = {
-        f"{parts['op']} {64 * int(parts['groups'])} x {parts['columns']}": True,
-        "multicast": parts["cluster"] != "1",
-        "widening": parts["widens"] == "true",
-        "timeline": parts["timeline"] == "true",
-        "virtual ranks": parts["ranks"] != "1",
-    }
+    config = re.sub(r"(?<=[a-z])(?=[A-Z\d])|(?<=\d)(?=[A-Z])", " ", parts["config"]).lower()
+    traits = [parts["op"], parts["format"], config, parts["ranks"] != "1" and "virtual ranks"]
     limits = {int(one.operands.split()[-1], 16) for one in code if "USETMAXREG" in one.opcode}
     changed = " / ".join(map(str, sorted(limits, reverse=True)))
     return {
-        "Kernel": ", ".join(trait for trait, has in traits.items() if has),
+        "Kernel": ", ".join(filter(None, traits)),
         "Registers": f"{launched.registers}, then {changed}" if limits else f"{launched.registers}",
-        "Stages": parts["stages"],
         "Shared bytes": f"{int(parts['shared']):,}",
     }
 

@@ -21,7 +21,8 @@ import jax_megamoe as mm
 from benchmarks import report
 from benchmarks.hopper.layer_data import Model
 from benchmarks.hopper.plan import FULL, MODELS, REHEARSAL
-from jax_megamoe.moe.kernels import moe_call
+from jax_megamoe.moe.formats import format_of
+from jax_megamoe.moe.kernel import moe_call
 from jax_megamoe.moe.operands import Operands, Options, Tokens
 from jax_megamoe.runtime import native
 from jax_megamoe.runtime.tuning import Tuning
@@ -48,12 +49,13 @@ def record(
 ) -> tuple[jax.Array, np.ndarray]:
     """The layer's result and, from a second, warm call, int32 `[blocks, warps, events, 4]`."""
     tuning = Tuning(variant=f"{variant}_timeline", scratch_budget=sys.maxsize)  # One launch.
-    options = Options(mm.SwiGLU(), tokens.x.dtype, implementation, tuning)
+    format = format_of(experts, tokens.x.dtype, None)
+    options = Options(format, mm.SwiGLU(), tokens.x.dtype, implementation, tuning)
 
     @jax.jit
     def run(operands: Operands) -> tuple[jax.Array, jax.Array]:
-        y, *_, events = moe_call(implementation, operands, options, events_per_warp).run()
-        return y, events
+        results = moe_call(implementation, operands, options, events_per_warp).run()
+        return results["y"], results["timeline"]
 
     operands = Operands(tokens, experts, None, jnp.int32(0))
     run(operands)

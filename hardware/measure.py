@@ -11,6 +11,7 @@ from benchmarks.hopper import gemm, layer, plan, sweep
 
 PARTS = {
     "layer": layer.alone,
+    "formats": sweep.formats,
     "gemm": gemm.beside_cublas,
     "layer-sweep": sweep.layer,
     "gemm-sweep": sweep.gemms,

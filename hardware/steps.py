@@ -53,6 +53,7 @@ def all_steps(setting: Setting) -> list[Step]:
         *(dataclasses.replace(step, shares_machine=True) for step in _checks(setting)),
         *_several_gpus(setting),
         _measurement("layer", 60, setting),
+        _measurement("formats", 100, setting),
         _measurement("gemm", 45, setting),
         _measurement("layer-sweep", 55, setting),
         _measurement("gemm-sweep", 30, setting),
@@ -115,7 +116,7 @@ def _checks(setting: Setting) -> list[Step]:
         Step(
             "check", 90, [_python("jax_megamoe", "info"), check], _ON_DEMAND, must_print="0 failed"
         ),
-        _pytest("tests", 100, [*_TESTS, *own_steps, "-k", name], workers=CORES * 5 // 8),
+        _pytest("tests", 150, [*_TESTS, *own_steps, "-k", name], workers=CORES * 5 // 8),
         _pytest("reference", 60, [*_TESTS_OF_REFERENCES, *on_device], workers=1),
         _pytest("gradients", 100, [*_TESTS_OF_GRADIENTS, *on_device], workers=CORES // 4),
         _granite(setting),

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jax_megamoe.diagnostics import check, info
-from jax_megamoe.runtime import native
+from jax_megamoe.runtime.backends import NATIVE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     checking.add_argument(
         "--implementation",
         action="append",
-        choices=native.PLATFORMS,
+        choices=NATIVE,
         help="may be repeated; by default, the tuned kernels of this machine's devices",
     )
     args = parser.parse_args(argv)

@@ -76,7 +76,7 @@ def test_check_takes_this_machines_kernel(capsys, one_sample):
 )
 def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch, one_sample, spoil):
     run = kernel_call.KernelCall.run
-    monkeypatch.setattr(kernel_call.KernelCall, "run", lambda call: [spoil(run(call)[0])])
+    monkeypatch.setattr(kernel_call.KernelCall, "run", lambda call: {"y": spoil(run(call)["y"])})
     assert main(["check", "--implementation", "cpu"]) == 1
     assert capsys.readouterr().out.startswith("FAILED   cpu ")
 

@@ -23,12 +23,14 @@ def offenders(code_by_name, pattern):
 @pytest.mark.parametrize(
     ("name_has", "pattern"),
     [
-        ("moe::Kernel", "QGMMA"),
-        ("moe::Kernel", sass.TMA_LOAD),
-        ("TileConfig", sass.WGMMA),
-        ("TileConfig", sass.TMA_LOAD),
-        ("TileConfig<2,", r"USETMAXREG\.TRY_ALLOC"),
-        ("TileConfig<2,", r"USETMAXREG\.DEALLOC"),
+        ("block_fp8::", "QGMMA"),
+        ("folded::", "QGMMA"),
+        ("floats::", "HGMMA"),
+        ("decoded::", "HGMMA"),
+        ("::Kernel", sass.WGMMA),
+        ("::Kernel", sass.TMA_LOAD),
+        ("::kLarge", r"USETMAXREG\.TRY_ALLOC"),
+        ("::kLarge", r"USETMAXREG\.DEALLOC"),
     ],
 )
 def test_kernels_use_hoppers_own_instructions(name_has, pattern):
@@ -51,7 +53,7 @@ def test_no_kernel_uses_local_memory():
 @needs_module
 def test_math_loops_neither_divide_nor_load_from_global_memory():
     bodies = {}
-    for name, code in kernels("TileConfig").items():
+    for name, code in kernels().items():
         loops = [loop.body for loop in sass.main_loops(code) if loop.role == "math"]
         assert loops, f"{name} has no loop around its wgmmas"
         bodies[name] = [instruction for body in loops for instruction in body]
@@ -104,4 +106,4 @@ def test_main_loops_are_the_innermost_ones():
 @needs_module
 def test_the_report_has_a_row_for_each_kernel():
     rows = sass.section(MODULE).rows
-    assert len({(row["Kernel"], row["Stages"]) for row in rows}) == len(kernels("TileConfig"))
+    assert len({row["Kernel"] for row in rows}) == len(kernels())

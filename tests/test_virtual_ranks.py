@@ -18,7 +18,7 @@ from support.tolerance import assert_same_bits
 import jax_megamoe as mm
 from jax_megamoe.matmul import api as matmul_api
 from jax_megamoe.matmul.kernel import matmul_call
-from jax_megamoe.moe.kernels import moe_call
+from jax_megamoe.moe.kernel import moe_call
 from jax_megamoe.moe.operands import Operands, Options, Tokens
 from jax_megamoe.runtime import interpreter, native, peer_memory
 from jax_megamoe.runtime.kernel_call import run_on_virtual_ranks
@@ -63,14 +63,21 @@ def test_moe_equals_one_rank_bit_for_bit(implementation, ranks, variant):
     sizes = {"max_tokens": tokens, "hidden": shape[1], "top_k": 3}
     with virtual_workspace(implementation, mm.PeerWorkspace.for_moe, ranks, **sizes) as workspace:
         tuning = Tuning(variant=variant)
-        options = Options(mm.SwiGLU(), jnp.bfloat16, implementation, tuning, workspace=workspace)
+        options = Options(
+            moe_cases.FP8_FORMAT,
+            mm.SwiGLU(),
+            jnp.bfloat16,
+            implementation,
+            tuning,
+            workspace=workspace,
+        )
 
         @jax.jit
         def layer(x, ids, weights, experts):
             whole = Tokens(x, ids, weights), experts
             shares = [Operands(*share(whole, r, ranks), None, jnp.int32(0)) for r in range(ranks)]
             calls = [moe_call(implementation, operands, options) for operands in shares]
-            return jnp.concatenate([results[0] for results in run_on_virtual_ranks(calls)])
+            return jnp.concatenate([results["y"] for results in run_on_virtual_ranks(calls)])
 
         cases = [moe_cases.random_case(*shape, seed=seed) for seed in range(2)]
         cases[1].ids[:] = np.minimum(cases[1].ids - 1, 0)  # Rank 0 gets all that is not skipped.
@@ -111,7 +118,7 @@ def test_fused_matmul_matches_the_oracle(implementation, form, ranks, rows, scat
         @jax.jit
         def product(*operands):
             calls = [call_of(rank, *operands) for rank in range(ranks)]
-            return [results[0] for results in run_on_virtual_ranks(calls)]
+            return [results["y"] for results in run_on_virtual_ranks(calls)]
 
         options = {"transpose_w": True, "ranks": ranks, "terms": "bias residual"}
         cases = [
@@ -140,7 +147,7 @@ def test_ranks_that_multiply_different_operands_are_told_so(implementation, dept
             return matmul_call(implementation, operands, options)
 
         calls = [call_of(32, jnp.bfloat16), call_of(depth, dtype)]
-        assert all(jnp.isnan(results[0]).all() for results in run_on_virtual_ranks(calls))
+        assert all(jnp.isnan(results["y"]).all() for results in run_on_virtual_ranks(calls))
         with pytest.raises(RuntimeError, match=r"rank \d made another call"):
             workspace.check()
 

@@ -13,8 +13,11 @@ import numpy as np
 import jax_megamoe as mm
 from benchmarks import harness, layers
 from benchmarks.hopper import timing
-from benchmarks.hopper.plan import MODELS, Grid
+from benchmarks.hopper.plan import EXPERT_FORMATS, MODELS, Grid
 from benchmarks.report import Machine
+from jax_megamoe.moe.formats import format_of
+from jax_megamoe.moe.kernel import moe_call
+from jax_megamoe.moe.operands import Operands, Options, Tokens
 from jax_megamoe.runtime import tuning
 
 _NUM_ROUTINGS = 8
@@ -42,6 +45,16 @@ class Model:
     def fp8_experts(self) -> mm.Experts:
         return jax.jit(mm.Experts.quantize)(self.experts)
 
+    def stored_as(self, stored: str) -> mm.Experts:
+        """See `ExpertFormat`."""
+        if stored == "in_out":
+            return dataclasses.replace(
+                jax.tree.map(jnp.matrix_transpose, self.experts), layout=stored
+            )
+        if stored in ("out_in", "fp8"):
+            return self.fp8_experts if stored == "fp8" else self.experts
+        return jax.jit(lambda experts: experts.quantize(stored))(self.experts)
+
     @functools.cached_property
     def matrices(self) -> tuple[jax.Array, jax.Array]:
         """Gate beside up, `[E, H, 2I]`, and down, `[E, I, H]`."""
@@ -63,6 +76,8 @@ class Model:
 @dataclasses.dataclass(frozen=True)
 class Case:
     model: Model
+    experts: mm.Experts
+    compute_dtype: str
     x: jax.Array
     routings: list[Routing]
     workload: harness.Workload
@@ -74,25 +89,39 @@ class Case:
 
         def layer(common: tuple[jax.Array, mm.Experts], routing: Routing) -> jax.Array:
             x, experts = common
+            options = {"compute_dtype": self.compute_dtype, "implementation": implementation}
             with tuning.tuned(**overrides):
-                return mm.mega_moe(x, *routing, experts, implementation=implementation)
+                return mm.mega_moe(x, *routing, experts, **options)
 
-        return timing.jax_step(layer, (self.x, self.model.fp8_experts), self.routings, self.calls)
+        return timing.jax_step(layer, (self.x, self.experts), self.routings, self.calls)
+
+    def variant_names(self, implementation: str) -> list[str]:
+        format = format_of(self.experts, self.x.dtype, np.dtype(getattr(jnp, self.compute_dtype)))
+        options = Options(format, mm.SwiGLU(), self.x.dtype, implementation, tuning.Tuning())
+        operands = Operands(Tokens(self.x, *self.routings[0]), self.experts, None, jnp.int32(0))
+        names = [config.name for config in moe_call(implementation, operands, options).configs()]
+        return [name for name in names if not name.endswith("timeline")]
 
 
-def cases(model: Model, grid: Grid, machine: Machine) -> Iterator[Case]:
+def cases(model: Model, grid: Grid, machine: Machine, format_name: str = "FP8") -> Iterator[Case]:
+    """Each is checked against the same weights, with no rounding of rows."""
+    stored, compute_dtype = EXPERT_FORMATS[format_name]
+    experts = model.stored_as(stored)
+    bits = sum(a.size * jax.dtypes.itemsize_bits(a.dtype) for a in jax.tree.leaves(experts))
+    tolerance = 0.01 if compute_dtype == "bfloat16" else layers.FP8_TOLERANCE
     for num_tokens, kind in itertools.product(grid.tokens, grid.routings):
         x, routings = model.tokens(num_tokens), model.routings(num_tokens, kind)
         rows = timing.checked_rows(num_tokens)
-        expected = _unquantised(x[rows], *(leaf[rows] for leaf in routings[0]), model.experts)
+        expected = _unrounded(x[rows], *(leaf[rows] for leaf in routings[0]), experts)
+        share_in_use = np.mean([len(np.unique(ids)) for ids, _ in routings]) / experts.num_experts
         workload = harness.Workload(
             f"T = {num_tokens}, {kind}",
-            timing.checked_rows_within(expected, layers.FP8_TOLERANCE),
+            timing.checked_rows_within(expected, tolerance),
             model.shape.flops(routings[0].ids),
-            float(np.mean([model.shape.fp8_weight_bytes(routing.ids) for routing in routings])),
+            float(share_in_use * bits / 8),
         )
         calls = timing.calls_per_launch(workload, machine)
-        yield Case(model, x, jax.device_put(routings), workload, calls)
+        yield Case(model, experts, compute_dtype, x, jax.device_put(routings), workload, calls)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -107,6 +136,7 @@ def _quantize_columns(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return rows.qvalue.view(jnp.uint8), rows.scale[..., 0]
 
 
-_unquantised = jax.jit(
-    functools.partial(mm.mega_moe, implementation="reference"), compiler_options=timing.CUBLAS
+_unrounded = jax.jit(
+    functools.partial(mm.mega_moe, implementation="reference", compute_dtype=jnp.float32),
+    compiler_options=timing.CUBLAS,
 )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.layers import ROUTINGS, LayerShape
-from jax_megamoe.runtime import choice, native
+from jax_megamoe.runtime import choice
 
 MODELS = {
     # One rank's share of eight: an eighth of the experts, and tokens that all pick among them.
@@ -16,6 +16,25 @@ MODELS = {
     "Qwen3-30B": LayerShape(hidden=2048, intermediate=768, num_experts=128, top_k=8),
     # For rehearsals.
     "tiny": LayerShape(hidden=128, intermediate=128, num_experts=4, top_k=2),
+}
+
+
+class ExpertFormat(NamedTuple):
+    """`stored` is a name that `Experts.quantize` takes, or a layout of bfloat16 weights."""
+
+    stored: str
+    compute_dtype: str
+
+
+EXPERT_FORMATS = {
+    "FP8": ExpertFormat("fp8", "float8_e4m3fn"),
+    "bf16": ExpertFormat("out_in", "bfloat16"),
+    "MXFP4 by e4m3": ExpertFormat("mxfp4", "float8_e4m3fn"),
+    "MXFP4 by bf16": ExpertFormat("mxfp4", "bfloat16"),
+    "int4 by bf16": ExpertFormat("int4", "bfloat16"),
+    "bf16, in_out": ExpertFormat("in_out", "bfloat16"),
+    "FP8 by bf16": ExpertFormat("fp8", "bfloat16"),
+    "int8 by bf16": ExpertFormat("int8", "bfloat16"),
 }
 
 
@@ -40,6 +59,7 @@ class Plan:
 
     Attributes:
         alone, beside_peers: Where the layer is timed by itself, and where beside its peers.
+        formats: Where it is timed in each format, with each of that format's variants.
         variants, schedules: Where its variants are swept, and where its band and lead.
         settings: The values of `band` and `lead` to try.
         ragged_dot_tokens: Above this, `lax.ragged_dot` is reported as left out.
@@ -50,6 +70,7 @@ class Plan:
     implementation: str
     alone: Grid
     beside_peers: Grid
+    formats: Grid
     variants: Grid
     schedules: Grid
     gemms: Sequence[Gemm]
@@ -64,10 +85,6 @@ class Plan:
         if reason := choice.why_not_here(self.implementation, choice.default_platform()):
             raise SystemExit(f'this part needs implementation="{self.implementation}": {reason}')
 
-    def variant_names(self, op: str) -> list[str]:
-        names = native.load(self.implementation).variants[op]
-        return [name for name in names if not name.endswith("timeline")]
-
 
 _REAL_MODELS = ("V4-Flash", "V4-Pro", "V3", "Qwen3-30B")
 _EVERYTHING = Grid(_REAL_MODELS, (1, 8, 32, 128, 512, 2048, 8192), ROUTINGS)
@@ -76,6 +93,7 @@ FULL = Plan(
     implementation="cuda",
     alone=_EVERYTHING,
     beside_peers=_EVERYTHING,
+    formats=Grid(_REAL_MODELS, _EVERYTHING.tokens),
     variants=Grid(_REAL_MODELS, (8, 128, 256, 512, 1024, 2048, 8192), ROUTINGS),
     schedules=Grid(_REAL_MODELS, (8, 128, 1024, 8192)),
     gemms=(
@@ -92,6 +110,7 @@ SHORT = dataclasses.replace(
     FULL,
     alone=Grid(_REAL_MODELS, (1, 8, 128, 1024, 8192), ROUTINGS),
     beside_peers=Grid(("V4-Flash", "V4-Pro", "Qwen3-30B", "V3"), (32, 8192)),
+    formats=Grid(("V4-Pro",), (8, 128, 8192)),
     variants=Grid(("V4-Pro", "Qwen3-30B"), (8, 256, 512, 2048, 8192)),
     schedules=Grid(("V4-Pro",), (128, 8192)),
     ragged_dot_tokens=1024,
@@ -103,6 +122,7 @@ REHEARSAL = Plan(
     implementation="interpret",
     alone=Grid(("tiny",), (1,), ("skewed",)),
     beside_peers=_TINY,
+    formats=_TINY,
     variants=_TINY,
     schedules=_TINY,
     gemms=(Gemm("block FP8", 32, 256, 512), Gemm("bf16", 32, 128, 128)),

@@ -11,8 +11,9 @@ from benchmarks import harness
 from benchmarks.harness import Comparison, Contender
 from benchmarks.hopper import device, gemm, layer_data, timing
 from benchmarks.hopper.layer_data import Model
-from benchmarks.hopper.plan import FULL, Plan
+from benchmarks.hopper.plan import EXPERT_FORMATS, FULL, Plan
 from benchmarks.report import Section
+from jax_megamoe.runtime import configs
 
 DEFAULT = "default"
 
@@ -20,13 +21,19 @@ Overrides = dict[str, dict[str, Any]]
 """Fields of `tuning.Tuning`, by the name of their column."""
 
 
+def formats(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
+    for model in map(Model, plan.formats.models):
+        for name, (_, rows) in EXPERT_FORMATS.items():
+            machine = device.machine(plan, rows)
+            cases = layer_data.cases(model, plan.formats, machine, name)
+            section = _sweep(f"The layer in {name}: {model.name}", cases, {}, seconds, plan)
+            yield dataclasses.replace(section, machine=machine, with_tflops=True)
+
+
 def layer(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
     machine = device.machine(plan, jnp.float8_e4m3fn)
     schedules = _settings(plan, "band") | _settings(plan, "lead")
-    sweeps = [
-        ("Variants", plan.variants, _variants(plan, "moe")),
-        ("Schedules", plan.schedules, schedules),
-    ]
+    sweeps = [("Variants", plan.variants, {}), ("Schedules", plan.schedules, schedules)]
     for title, grid, overrides in sweeps:
         for name in grid.models:
             cases = layer_data.cases(Model(name), grid, machine)
@@ -36,12 +43,14 @@ def layer(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
 def gemms(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
     for name, dtype in gemm.FORMATS.items():
         cases = gemm.cases(name, plan, device.machine(plan, dtype))
-        overrides = _variants(plan, "matmul") | _settings(plan, "band")
+        overrides = _variants(configs.names(plan.implementation, "matmul")) | _settings(
+            plan, "band"
+        )
         yield _sweep(f"Variants of the GEMM in {name}", cases, overrides, seconds, plan)
 
 
-def _variants(plan: Plan, op: str) -> Overrides:
-    return {name: {"variant": name} for name in plan.variant_names(op)}
+def _variants(names: Iterable[str]) -> Overrides:
+    return {name: {"variant": name} for name in names}
 
 
 def _settings(plan: Plan, field: str) -> Overrides:
@@ -51,12 +60,14 @@ def _settings(plan: Plan, field: str) -> Overrides:
 def _sweep(
     title: str, cases: Iterable[Any], overrides: Overrides, seconds: float, plan: Plan
 ) -> Section:
+    """With no `overrides`, each case is timed in all of its variants."""
     comparisons = []
     for case in cases:
         ours = functools.partial(case.ours, plan.implementation)
+        columns = overrides or _variants(case.variant_names(plan.implementation))
         others = [
             timing.forgiving(name, functools.partial(ours, **fields))
-            for name, fields in overrides.items()
+            for name, fields in columns.items()
         ]
         workload = _all_alike(case.workload)
         comparisons.append(harness.compare(workload, Contender(DEFAULT, ours), others, seconds))

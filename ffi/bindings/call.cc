@@ -1,7 +1,6 @@
 #include "bindings/call.h"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -14,17 +13,33 @@ Dtype to_dtype(ffi::DataType type) {
   constexpr std::pair<ffi::DataType, Dtype> kKnown[] = {
       {ffi::PRED, Dtype::kBool}, {ffi::U8, Dtype::kU8},         {ffi::S8, Dtype::kS8},
       {ffi::S32, Dtype::kS32},   {ffi::F8E4M3FN, Dtype::kE4m3}, {ffi::F8E5M2, Dtype::kE5m2},
-      {ffi::F16, Dtype::kF16},   {ffi::BF16, Dtype::kBf16},     {ffi::F32, Dtype::kF32}};
+      {ffi::F16, Dtype::kF16},   {ffi::BF16, Dtype::kBf16},     {ffi::F32, Dtype::kF32},
+      {ffi::S4, Dtype::kS4},     {ffi::F4E2M1FN, Dtype::kE2m1}, {ffi::F8E8M0FNU, Dtype::kE8m0}};
   for (auto [theirs, ours] : kKnown) {
     if (theirs == type) return ours;
   }
   throw std::invalid_argument(concat("no kernel takes arrays of ", type));
 }
 
-Buffer to_buffer(const ffi::AnyBuffer& buffer) {
+Buffer to_buffer(std::string_view name, const ffi::AnyBuffer& buffer) {
   auto dimensions = buffer.dimensions();
-  return {"", buffer.untyped_data(), to_dtype(buffer.element_type()),
+  return {std::string(name), buffer.untyped_data(), to_dtype(buffer.element_type()),
           Shape(dimensions.begin(), dimensions.end())};
+}
+
+Attribute to_attribute(const ffi::Dictionary& attributes, std::string_view name) {
+  if (attributes.contains<int64_t>(name)) return *attributes.get<int64_t>(name);
+  if (attributes.contains<float>(name)) return *attributes.get<float>(name);
+  if (attributes.contains<std::string_view>(name)) return *attributes.get<std::string_view>(name);
+  return {};
+}
+
+std::vector<std::string_view> words_of(std::string_view text) {
+  std::vector<std::string_view> words;
+  for (size_t start = 0; start < text.size(); start += words.back().size() + 1) {
+    words.push_back(text.substr(start, text.find(' ', start) - start));
+  }
+  return words;
 }
 
 std::string describe(Dtype dtype, const Shape& shape) {
@@ -33,23 +48,13 @@ std::string describe(Dtype dtype, const Shape& shape) {
   return text + "]";
 }
 
-std::vector<Buffer> share(const std::vector<Buffer>& buffers, int index, int count) {
-  require(buffers.size() % count == 0, buffers.size(), " buffers do not divide by ", count);
-  auto first = buffers.begin() + index * (buffers.size() / count);
-  return {first, first + buffers.size() / count};
-}
-
-bool overlap(const Buffer& a, const Buffer& b) {
-  const auto begin = [](const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); };
-  return std::max(begin(a), begin(b)) < std::min(begin(a) + a.bytes(), begin(b) + b.bytes());
-}
-
 // Kernels write results while they still read operands.
-void require_apart(const Buffer& result, size_t idx, const std::vector<Buffer>& others,
-                   const char* kind) {
-  for (size_t other = 0; other < others.size(); ++other) {
-    require(!overlap(result, others[other]), "result ", idx, " overlaps ", kind, " ", other,
-            " in memory, and no kernel works in place");
+void require_apart(const Buffer& result, const std::vector<Buffer>& others) {
+  const auto begin = [](const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); };
+  const auto end = [&](const Buffer& buffer) { return begin(buffer) + buffer.bytes(); };
+  for (const Buffer& other : others) {
+    require(std::max(begin(result), begin(other)) >= std::min(end(result), end(other)), result.name,
+            " overlaps ", other.name, " in memory, and no kernel works in place");
   }
 }
 
@@ -72,32 +77,75 @@ void Buffer::check(Dtype expected_dtype, const Shape& expected_shape) const {
                                      ", got ", describe(dtype, shape)));
 }
 
-Call::Call(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results,
-           const ffi::Dictionary& attributes)
-    : attributes_(attributes) {
-  for (size_t i = 0; i < operands.size(); ++i) {
-    operands_.push_back(to_buffer(*operands.get<ffi::AnyBuffer>(i)));
+Call::Call(std::vector<Buffer> operands, std::vector<Buffer> results, Attributes attributes)
+    : operands_(std::move(operands)),
+      results_(std::move(results)),
+      was_read_(operands_.size()),
+      attributes_(std::move(attributes)) {}
+
+std::vector<Call> Call::from_xla(const ffi::RemainingArgs& operands,
+                                 const ffi::RemainingRets& results,
+                                 const ffi::Dictionary& attributes) {
+  const Call bare({}, {}, [=](std::string_view name) { return to_attribute(attributes, name); });
+  const auto operand_names = words_of(bare.attribute<std::string_view>("operands"));
+  const auto result_names = words_of(bare.attribute<std::string_view>("results"));
+  const size_t ranks = bare.integer_attribute("virtual_ranks", 1, results.size());
+  require(operands.size() == ranks * operand_names.size() &&
+              results.size() == ranks * result_names.size(),
+          "the call must have a name for each of its buffers");
+
+  std::vector<Call> calls;
+  for (size_t operand_idx = 0, result_idx = 0; calls.size() < ranks;) {
+    std::vector<Buffer> read, written;
+    for (std::string_view name : operand_names) {
+      read.push_back(to_buffer(name, *operands.get<ffi::AnyBuffer>(operand_idx++)));
+    }
+    for (std::string_view name : result_names) {
+      const Buffer result = to_buffer(name, **results.get<ffi::AnyBuffer>(result_idx++));
+      require_apart(result, read);
+      require_apart(result, written);
+      written.push_back(result);
+    }
+    calls.emplace_back(std::move(read), std::move(written), bare.attributes_);
   }
-  for (size_t i = 0; i < results.size(); ++i) {
-    const Buffer result = to_buffer(**results.get<ffi::AnyBuffer>(i));
-    require_apart(result, i, operands_, "operand");
-    require_apart(result, i, results_, "result");
-    results_.push_back(result);
+  return calls;
+}
+
+const Buffer* Call::find_operand(std::string_view name) {
+  const auto found = std::ranges::find(operands_, name, &Buffer::name);
+  if (found == operands_.end()) return nullptr;
+  was_read_[found - operands_.begin()] = true;
+  return &*found;
+}
+
+const Buffer& Call::operand(std::string_view name) {
+  const Buffer* found = find_operand(name);
+  require(found, "the call has no operand ", name);
+  return *found;
+}
+
+const Buffer& Call::result(std::string_view name) const {
+  const auto found = std::ranges::find(results_, name, &Buffer::name);
+  require(found != results_.end(), "the call has no result ", name);
+  return *found;
+}
+
+Scratch Call::scratch() const {
+  const Buffer& buffer = result("scratch");
+  return {static_cast<uint8_t*>(buffer.data), buffer.bytes()};
+}
+
+void Call::require_all_operands_read() const {
+  for (size_t idx = 0; idx < operands_.size(); ++idx) {
+    require(was_read_[idx], "the call has no use for its operand ", operands_[idx].name);
   }
 }
 
-Call Call::part(int index, int count) const {
-  Call part = *this;
-  part.operands_ = share(operands_, index, count);
-  part.results_ = share(results_, index, count);
-  return part;
-}
-
-Buffer Call::next(const std::vector<Buffer>& buffers, size_t& taken, const char* name) {
-  require(taken < buffers.size(), "the call has no buffer for ", name);
-  Buffer buffer = buffers[taken++];
-  buffer.name = name;
-  return buffer;
+int Call::integer_attribute(std::string_view name, int least, int most) const {
+  const int64_t value = attribute<int64_t>(name);
+  require(least <= value && value <= most, name, " must be from ", least, " to ", most, ", got ",
+          value);
+  return value;
 }
 
 }  // namespace megamoe

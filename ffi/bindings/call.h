@@ -1,12 +1,18 @@
-// The operands, results and attributes of one XLA custom call, with checked access.
+// The operands, results and attributes of one call, by name and with checked access.
+//
+// A handler makes a Call from XLA's buffers. A planner makes one from shapes alone, so that a call
+// is refused, and its scratch is sized, by the code that will later read it.
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
 #include <vector>
 
 #include "common/dtype.h"
-#include "common/require.h"
+#include "common/scratch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace megamoe {
@@ -14,13 +20,13 @@ namespace megamoe {
 using Shape = std::vector<int64_t>;
 
 struct Buffer {
-  const char* name;
+  std::string name;
   void* data;
   Dtype dtype;
   Shape shape;
 
   int64_t size() const;
-  int64_t bytes() const { return size() * bytes_of(dtype); }
+  int64_t bytes() const { return (size() * bits_of(dtype) + 7) / 8; }
 
   // The extent of `axis`, once the buffer is known to have `rank` axes.
   int extent(size_t axis, size_t rank) const;
@@ -31,45 +37,61 @@ struct Buffer {
     return static_cast<T*>(data);
   }
 
-  // An absent operand arrives as an empty array, and gives null.
-  template <class T>
-  T* as_optional(Dtype expected_dtype, const Shape& expected_shape) const {
-    return size() == 0 ? nullptr : as<T>(expected_dtype, expected_shape);
-  }
-
  private:
   void check(Dtype expected_dtype, const Shape& expected_shape) const;
 };
 
+// Python sends whole numbers as int64 and others as float32.
+using Attribute = std::variant<std::monostate, int64_t, float, std::string_view>;
+
 class Call {
  public:
-  Call(const xla::ffi::RemainingArgs& operands, const xla::ffi::RemainingRets& results,
-       const xla::ffi::Dictionary& attributes);
+  using Attributes = std::function<Attribute(std::string_view name)>;
 
-  // Each takes the next buffer in order. The name is for error messages.
-  Buffer next_operand(const char* name) { return next(operands_, taken_operands_, name); }
-  Buffer next_result(const char* name) { return next(results_, taken_results_, name); }
+  Call(std::vector<Buffer> operands, std::vector<Buffer> results, Attributes attributes);
+
+  // The attributes "operands" and "results" name the buffers, in their order. A call for several
+  // virtual ranks has each rank's buffers in turn, and gives a Call for each.
+  static std::vector<Call> from_xla(const xla::ffi::RemainingArgs& operands,
+                                    const xla::ffi::RemainingRets& results,
+                                    const xla::ffi::Dictionary& attributes);
+
+  // Null for one that the call does not have.
+  const Buffer* find_operand(std::string_view name);
+  const Buffer& operand(std::string_view name);
+  const Buffer& result(std::string_view name) const;
+  Scratch scratch() const;
+
+  template <class T>
+  const T* optional_operand(std::string_view name, Dtype dtype, const Shape& shape) {
+    const Buffer* buffer = find_operand(name);
+    return buffer ? buffer->as<const T>(dtype, shape) : nullptr;
+  }
+
+  // So that a misspelt optional operand is not taken for an absent one.
+  void require_all_operands_read() const;
 
   const std::vector<Buffer>& operands() const { return operands_; }
   const std::vector<Buffer>& results() const { return results_; }
 
-  // Python sends whole numbers as int64 and others as float32.
   template <class T>
   T attribute(std::string_view name) const {
-    auto value = attributes_.get<T>(name);
-    require(value.has_value(), "attribute '", name, "' is missing or has the wrong type");
-    return *value;
+    const Attribute value = attributes_(name);
+    require(std::holds_alternative<T>(value), "attribute '", name,
+            "' is missing or has the wrong type");
+    return std::get<T>(value);
   }
 
-  // Share `index` of a call that carries the buffers of `count` calls, one after another.
-  Call part(int index, int count) const;
+  Dtype dtype_attribute(std::string_view name) const {
+    return dtype_named(attribute<std::string_view>(name));
+  }
+
+  int integer_attribute(std::string_view name, int least, int most) const;
 
  private:
-  static Buffer next(const std::vector<Buffer>& buffers, size_t& taken, const char* name);
-
   std::vector<Buffer> operands_, results_;
-  size_t taken_operands_ = 0, taken_results_ = 0;
-  xla::ffi::Dictionary attributes_;
+  std::vector<bool> was_read_;
+  Attributes attributes_;
 };
 
 // Runs `body`, and reports its exception as XLA's error.

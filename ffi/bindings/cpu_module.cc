@@ -34,22 +34,21 @@ void use_instruction_set(const std::string& name) {
       concat("name must be one of ", choices, " on this processor, got '", name, "'"));
 }
 
-int64_t moe_scratch_bytes(int num_tokens, int hidden, int top_k, int num_experts, int intermediate,
-                          int num_shared, int shared_intermediate) {
-  const MoeShape shape = {num_tokens,         hidden, top_k, num_experts, intermediate, num_shared,
-                          shared_intermediate};
-  check_moe_shape(shape);
-  return cpu::moe_scratch_bytes(shape);
+nb::list plan_moe(Call& call) {
+  nb::dict only;
+  only["name"] = "vector";
+  only["scratch_bytes"] = cpu::moe_scratch_bytes(read_moe_call(call));
+  return nb::list(nb::make_tuple(only));
 }
 
 ffi::Error moe(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                ffi::Dictionary attributes) {
   return catching([&] {
-    Call call(operands, results, attributes);
+    Call call = Call::from_xla(operands, results, attributes).front();
     const cpu::Threads threads = {
         static_cast<int>(pool.num_threads()),
         [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
-    cpu::run_moe(read_moe_call(call), *chosen_set, threads);
+    cpu::run_moe(read_moe_call(call), call.scratch(), *chosen_set, threads);
   });
 }
 
@@ -62,7 +61,7 @@ NB_MODULE(_cpu, module) {
   nb::dict handlers;
   handlers["moe"] = to_capsule(kMoe);
   export_handlers(module, handlers);
-  module.def("moe_scratch_bytes", moe_scratch_bytes);
+  export_planner(module, "moe", plan_moe);
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set, nb::arg("name"),
              "Makes all later calls in this process use the named instruction set.");

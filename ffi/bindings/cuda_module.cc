@@ -25,14 +25,13 @@ struct Handler {
   static ffi::Error run(cudaStream_t handle, int32_t device, ffi::RemainingArgs operands,
                         ffi::RemainingRets results, ffi::Dictionary attributes) {
     return catching([&] {
-      const Call whole(operands, results, attributes);
+      std::vector<Call> calls = Call::from_xla(operands, results, attributes);
       std::vector<std::byte> gathered;
-      hw::Stream stream = {handle, virtual_ranks(whole), &gathered};
+      hw::Stream stream = {handle, int(calls.size()), &gathered};
       for (int nth = 0; nth < stream.virtual_ranks; ++nth) {
-        Call call = whole.part(nth, stream.virtual_ranks);
-        const WorkspaceUse use = use_workspace(call, device, nth);
+        const WorkspaceUse use = use_workspace(calls[nth], device, nth);
         stream.spare_sms = use.spare_sms();
-        op(stream, call, use.rank.get());
+        op(stream, calls[nth], use.rank.get());
       }
     });
   }

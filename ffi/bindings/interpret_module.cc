@@ -35,12 +35,12 @@ XLA_FFI_DEFINE_HANDLER(kMakeCallSite, make_call_site, ffi::Ffi::BindInstantiate(
 // Results and scratch start as NaN, so that reading what nothing wrote shows.
 hw::Stream make_stream(const Call& call) {
   hw::Stream stream = {(std::lock_guard(settings_mutex), settings)};
-  for (size_t i = 0; const Buffer& operand : call.operands()) {
-    stream.regions.emplace_back(concat("operand ", i++), operand.data, operand.bytes(),
+  for (const Buffer& operand : call.operands()) {
+    stream.regions.emplace_back(operand.name, operand.data, operand.bytes(),
                                 interpret::Region::kReadOnly);
   }
-  for (size_t i = 0; const Buffer& result : call.results()) {
-    stream.regions.emplace_back(concat("result ", i++), result.data, result.bytes(),
+  for (const Buffer& result : call.results()) {
+    stream.regions.emplace_back(result.name, result.data, result.bytes(),
                                 interpret::Region::kWritable);
     std::fill_n(static_cast<uint8_t*>(result.data), result.bytes(), interpret::kPoison);
   }
@@ -55,11 +55,11 @@ struct Handler {
     ffi::Promise done;
     ffi::Future future(done);
     const ffi::Error outcome = catching([&] {
-      const Call whole(operands, results, attributes);
-      const int count = virtual_ranks(whole);
+      std::vector<Call> calls = Call::from_xla(operands, results, attributes);
+      const int count = calls.size();
       std::vector<Arrival> arrivals;
       for (int nth = 0; nth < count; ++nth) {
-        Call call = whole.part(nth, count);
+        Call& call = calls[nth];
         WorkspaceUse use = use_workspace(call, device, nth);
         arrivals.push_back({{site, run.run_id}, use, make_stream(call), done});
         arrivals.back().stream.settings.num_sms -= use.spare_sms();

@@ -1,10 +1,7 @@
-// Reads the custom call that jax_megamoe/matmul/kernel.py makes, and checks all that protects
-// memory.
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
+// Reads the call that jax_megamoe/matmul/kernel.py makes, and checks all that protects memory.
 #include <array>
 
+#include "bindings/exports.h"
 #include "bindings/sm90_ops.h"
 #include "common/arithmetic.h"
 #include "sm90/matmul/launch.h"
@@ -12,101 +9,106 @@
 namespace megamoe {
 namespace {
 
+namespace nb = nanobind;
+
 using matmul::Factor;
 using matmul::Problem;
-
-int read_size(const Call& call, const char* name, int limit) {
-  const int64_t value = call.attribute<int64_t>(name);
-  require(0 <= value && value <= limit, name, " must be from 0 to ", limit, ", got ", value);
-  return value;
-}
-
-Dtype read_wire_dtype(const Call& call) {
-  const auto name = call.attribute<std::string_view>("wire_dtype");
-  for (Dtype dtype : {Dtype::kF16, Dtype::kBf16, Dtype::kF32}) {
-    if (name == name_of(dtype)) return dtype;
-  }
-  throw std::invalid_argument(concat("wire_dtype cannot be ", name));
-}
 
 void read_shape(Problem& problem, const Buffer& x, const Buffer& w) {
   const auto [m, k, n] =
       std::array{x.extent(0, 2), x.extent(1, 2), w.extent(!problem.transpose_w, 2)};
   require(w.extent(problem.transpose_w, 2) == k, "x and w differ in k");
-  require(m > 0 && k > 0 && n > 0 && m <= matmul::kMaxRows && std::max(k, n) <= matmul::kMaxWidth &&
-              int64_t{m} * n <= matmul::kMaxElements,
-          "a product of ", m, " x ", k, " x ", n, " is empty or too large");
+  require(m > 0 && k > 0 && n > 0, "a product of ", m, " x ", k, " x ", n, " is empty");
   require(k % matmul::kWidthMultiple == 0 && n % matmul::kWidthMultiple == 0,
-          "k and n must be multiples of ", matmul::kWidthMultiple, ", got ", k, " and ", n);
+          "it needs k and n in multiples of ", matmul::kWidthMultiple, ", got k=", k, " and n=", n);
+  matmul::require_within_limits(m, std::max(k, n), n);
   problem.m = m, problem.k = k, problem.n = n;
 }
 
-const float* read_floats(Call& call, const char* name, const Shape& shape) {
-  return call.next_operand(name).as_optional<const float>(Dtype::kF32, shape);
-}
-
-Factor read_factor(Call& call, const Buffer& elements, int lines, int k, int group) {
+Factor read_factor(Call& call, const std::string& name, int lines, int k) {
+  const Buffer& codes = call.operand(name);
+  const int group = call.integer_attribute(name + "_group", 0, matmul::kMaxWidth);
   const int groups = group ? ceil_div(k, group) : 0;
-  return {elements.data,
-          elements.dtype,
-          read_floats(call, "line scales", {lines}),
-          read_floats(call, "group scales", {groups, round_up(lines, 4)}),
-          read_floats(call, "block scales", {ceil_div(lines, kScaleBlock), groups}),
+  const auto scales = [&](const char* kind, const Shape& shape) {
+    return call.optional_operand<float>(name + kind, Dtype::kF32, shape);
+  };
+  return {codes.data,
+          codes.dtype,
+          scales(".line_scales", {lines}),
+          scales(".group_scales", {groups, round_up(lines, 4)}),
+          scales(".block_scales", {ceil_div(lines, kScaleBlock), groups}),
           group};
 }
 
 void read_product(Problem& problem, Call& call) {
-  problem.transpose_w = read_size(call, "transpose_w", 1);
-  const Buffer x = call.next_operand("x"), w = call.next_operand("w");
-  read_shape(problem, x, w);
+  problem.transpose_w = call.integer_attribute("transpose_w", 0, 1);
+  read_shape(problem, call.operand("x"), call.operand("w"));
   const auto [m, k, n] = std::array{problem.m, problem.k, problem.n};
-  problem.x = read_factor(call, x, m, k, read_size(call, "x_group", matmul::kMaxWidth));
-  problem.w = read_factor(call, w, n, k, read_size(call, "w_group", matmul::kMaxWidth));
+  problem.x = read_factor(call, "x", m, k);
+  problem.w = read_factor(call, "w", n, k);
   require(!problem.x.block_scales, "x takes no block scales");
-  const Buffer addend = call.next_operand("addend");
-  const bool one_row = addend.size() == n;
-  problem.addend = addend.as_optional<const float>(Dtype::kF32, {one_row ? 1 : m, n});
-  problem.addend_stride = one_row ? 0 : n;
+  if (const Buffer* addend = call.find_operand("addend")) {
+    const bool one_row = addend->size() == n;
+    problem.addend = addend->as<const float>(Dtype::kF32, {one_row ? 1 : m, n});
+    problem.addend_stride = one_row ? 0 : n;
+  }
 }
 
-void read_result(Problem& problem, Call& call, const PeerRank* peer) {
-  problem.wire_dtype = read_wire_dtype(call);
-  problem.scatter_run = read_size(call, "scatter_run", problem.m);
-  const int owners = peer && problem.scatter_run ? peer->peers.size : 1;
+void read_result(Problem& problem, Call& call, int num_peers) {
+  problem.wire_dtype = call.dtype_attribute("wire_dtype");
+  problem.scatter_run = call.integer_attribute("scatter_run", 0, problem.m);
+  const int owners = num_peers && problem.scatter_run ? num_peers : 1;
   require(!problem.scatter_run || problem.m % (int64_t{problem.scatter_run} * owners) == 0,
           problem.m, " rows do not divide into runs of ", problem.scatter_run, " for ", owners,
           " ranks");
   const Shape shape = {problem.m / owners, problem.n};
 
-  problem.bias = read_floats(call, "bias", {problem.n});
-  const Buffer residual = call.next_operand("residual"), out = call.next_result("the result");
-  require(is_wide_float(residual.dtype) && is_wide_float(out.dtype),
-          "the residual and the result must be float16, bfloat16 or float32");
-  problem.residual = residual.as_optional<const void>(residual.dtype, shape);
-  problem.residual_dtype = residual.dtype;
-  problem.out = out.as<void>(out.dtype, shape);
-  problem.out_dtype = out.dtype;
-  require(peer || !(problem.scatter_run || problem.bias || problem.residual),
+  const Buffer *residual = call.find_operand("residual"), &y = call.result("y");
+  problem.bias = call.optional_operand<float>("bias", Dtype::kF32, {problem.n});
+  problem.residual_dtype = residual ? residual->dtype : Dtype::kF32;
+  problem.residual = call.optional_operand<void>("residual", problem.residual_dtype, shape);
+  problem.out = y.as<void>(y.dtype, shape);
+  problem.out_dtype = y.dtype;
+  require(is_wide_float(problem.wire_dtype) && is_wide_float(problem.residual_dtype) &&
+              is_wide_float(y.dtype),
+          "the wire, the residual and the result must be float16, bfloat16 or float32");
+  require(num_peers || !(problem.scatter_run || problem.bias || problem.residual),
           "scatter_run, bias and residual need a workspace");
+}
 
-  const Buffer scratch = call.next_result("scratch");
-  require(scratch.bytes() >= matmul::scratch_bytes(), "the scratch is too small");
-  problem.scratch = scratch.data;
+Problem read_matmul_call(Call& call, int num_peers) {
+  Problem problem = {};
+  read_product(problem, call);
+  read_result(problem, call, num_peers);
+  call.require_all_operands_read();
+  return problem;
+}
+
+nb::list describe_all(const std::vector<const matmul::Variant*>& variants) {
+  nb::list configs;
+  for (const auto* variant : variants) {
+    configs.append(describe(variant->config, matmul::scratch_bytes()));
+  }
+  return configs;
+}
+
+nb::list plan_matmul(Call& call) {
+  const int num_peers = call.integer_attribute("num_peers", 0, kMaxRanks);
+  return describe_all(matmul::variants_for(read_matmul_call(call, num_peers)));
 }
 
 }  // namespace
 
 void run_matmul(hw::Stream& stream, Call& call, const PeerRank* peer) {
-  Problem problem = {};
-  read_product(problem, call);
-  read_result(problem, call, peer);
-  matmul::launch(stream, problem, peer,
-                 {call.attribute<std::string_view>("variant"), call.attribute<int64_t>("band")});
+  const Problem problem = read_matmul_call(call, peer ? peer->peers.size : 0);
+  const auto& variant =
+      named(matmul::variants_for(problem), call.attribute<std::string_view>("config"));
+  matmul::launch(stream, variant, problem, call.scratch(), peer, call.attribute<int64_t>("band"));
 }
 
-void export_matmul(nanobind::module_& module) {
-  module.attr("variants")["matmul"] = matmul::variant_names();
-  module.attr("matmul_scratch_bytes") = matmul::scratch_bytes();
+void export_matmul(nb::module_& module) {
+  module.attr("configs")["matmul"] = describe_all(matmul::all_variants());
+  export_planner(module, "matmul", plan_matmul);
   module.def("matmul_workspace_bytes", matmul::workspace_bytes);
 }
 

@@ -1,4 +1,4 @@
-// Reads the custom call that jax_megamoe/moe/kernels.py emits.
+// Reads the call that jax_megamoe/moe/kernel.py makes.
 #pragma once
 
 #include "bindings/call.h"
@@ -6,11 +6,8 @@
 
 namespace megamoe {
 
-// Throws unless the kernels support this shape.
-void check_moe_shape(const MoeShape& shape);
-
-// Checks every dtype and shape, so a kernel may trust the result. The kernel itself checks that
-// the scratch is large enough.
+// Checks every dtype, shape and limit, so a kernel may trust the result. The kernel itself checks
+// that it has the format, and enough scratch.
 MoeProblem read_moe_call(Call& call);
 
 }  // namespace megamoe

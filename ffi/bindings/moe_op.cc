@@ -1,9 +1,7 @@
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-
+#include "bindings/exports.h"
 #include "bindings/moe_call.h"
 #include "bindings/sm90_ops.h"
 #include "sm90/moe/launch.h"
@@ -15,38 +13,48 @@ namespace nb = nanobind;
 
 Shape timeline_shape(int events) { return {kTimelineBlocks, kTimelineWarps, events, 4}; }
 
-TimelineBuffer read_timeline(hw::Stream& stream, Call& call) {
-  const int events = call.attribute<int64_t>("timeline_events");
+TimelineBuffer read_timeline(hw::Stream& stream, const Call& call) {
+  const int events = call.integer_attribute("timeline_events", 0, INT32_MAX);
   if (events == 0) return {};
-  const Buffer timeline = call.next_result("the timeline");
+  const Buffer& timeline = call.result("timeline");
   auto* data = timeline.as<hw::Bytes16>(Dtype::kS32, timeline_shape(events));
   hw::zero(stream, data, timeline.bytes());
   return {data, events};
 }
 
-int64_t scratch_bytes(const std::array<int, 7>& sizes, int num_peers, const std::string& variant,
-                      int64_t scratch_budget, int64_t spread) {
-  const auto shape = std::bit_cast<MoeShape>(sizes);
-  check_moe_shape(shape);
-  return moe::scratch_bytes(shape, num_peers, {variant, scratch_budget, spread});
+moe::Tuning read_tuning(const Call& call) {
+  return {call.attribute<int64_t>("scratch_budget"), call.attribute<int64_t>("band"),
+          call.attribute<int64_t>("lead")};
+}
+
+nb::list plan_moe(Call& call) {
+  const MoeProblem problem = read_moe_call(call);
+  const int num_peers = call.integer_attribute("num_peers", 0, kMaxRanks);
+  nb::list configs;
+  for (const moe::Variant* variant : moe::variants_for(problem)) {
+    const int64_t bytes = moe::scratch_bytes(*variant, problem, num_peers, read_tuning(call));
+    configs.append(describe(variant->config, bytes));
+  }
+  return configs;
 }
 
 }  // namespace
 
 void run_moe(hw::Stream& stream, Call& call, const PeerRank* peer) {
   const MoeProblem problem = read_moe_call(call);
-  const moe::Tuning tuning = {call.attribute<std::string_view>("variant"),
-                              call.attribute<int64_t>("scratch_budget"),
-                              call.attribute<int64_t>("spread"), call.attribute<int64_t>("band"),
-                              call.attribute<int64_t>("lead")};
-  moe::launch(stream, problem, peer, tuning, read_timeline(stream, call));
+  const auto& variant =
+      named(moe::variants_for(problem), call.attribute<std::string_view>("config"));
+  moe::launch(stream, variant, problem, call.scratch(), peer, read_tuning(call),
+              read_timeline(stream, call));
 }
 
 void export_moe(nb::module_& module) {
-  module.attr("variants")["moe"] = moe::variant_names();
+  nb::list configs;
+  for (const moe::Variant* variant : moe::all_variants()) configs.append(describe(variant->config));
+  module.attr("configs")["moe"] = configs;
   module.attr("moe_phases") =
       std::vector<std::string>(std::begin(moe::kPhaseNames), std::end(moe::kPhaseNames));
-  module.def("moe_scratch_bytes", scratch_bytes);
+  export_planner(module, "moe", plan_moe);
   module.def("moe_workspace_bytes", moe::workspace_bytes);
   module.def("timeline_shape", timeline_shape);
 }

@@ -5,8 +5,9 @@
 #include <nanobind/nanobind.h>
 
 #include "bindings/call.h"
+#include "gpu/peers.h"
 #include "hardware.h"
-#include "sm90/peers.h"
+#include "sm90/tile_shape.h"
 
 namespace megamoe {
 
@@ -15,9 +16,12 @@ using Op = void (*)(hw::Stream& stream, Call& call, const PeerRank* peer);
 
 void run_moe(hw::Stream& stream, Call& call, const PeerRank* peer);
 void run_matmul(hw::Stream& stream, Call& call, const PeerRank* peer);
-// An op's sizes, and its entry in `variants`.
+// An op's planner, its sizes, and its entry in `configs`.
 void export_moe(nanobind::module_& module);
 void export_matmul(nanobind::module_& module);
+
+// The fields of jax_megamoe.runtime.configs.Config.
+nanobind::dict describe(const TileShape& config, int64_t scratch_bytes = 0);
 
 // Everything but the handlers.
 void export_sm90(nanobind::module_& module);
@@ -29,13 +33,6 @@ nanobind::dict sm90_handlers() {
   handlers["moe"] = Handler<run_moe>::get();
   handlers["matmul"] = Handler<run_matmul>::get();
   return handlers;
-}
-
-// How many ranks share the device in this call. Each brings its own buffers.
-inline int virtual_ranks(const Call& call) {
-  const int64_t count = call.attribute<int64_t>("virtual_ranks");
-  require(1 <= count && count <= kMaxRanks, "cannot run ", count, " virtual ranks");
-  return count;
 }
 
 }  // namespace megamoe

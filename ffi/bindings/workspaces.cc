@@ -104,16 +104,13 @@ std::shared_ptr<const Workspace> usable_workspace(int64_t id) {
   return found->second;
 }
 
-WorkspaceUse use_workspace(const Call& call, int device, int nth) {
+WorkspaceUse use_workspace(Call& call, int device, int nth) {
   const auto workspace = usable_workspace(call.attribute<int64_t>("workspace"));
   if (!workspace) return {};
   for (const Workspace::Member& member : workspace->members) {
     if (member.device != device || nth-- > 0) continue;
     auto rank = std::make_shared<PeerRank>(member.rank);
-    if (call.attribute<int64_t>("ends_with_axis_index")) {
-      require(!call.operands().empty(), "the call has no buffer for the axis index");
-      rank->peers.axis_index = call.operands().back().as<const int32_t>(Dtype::kS32, {});
-    }
+    rank->peers.axis_index = call.optional_operand<int32_t>("axis_index", Dtype::kS32, {});
     return {workspace, rank};
   }
   throw std::invalid_argument(

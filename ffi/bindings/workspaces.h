@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "bindings/call.h"
+#include "gpu/peers.h"
 #include "hardware.h"
-#include "sm90/peers.h"
 
 namespace megamoe {
 
@@ -34,7 +34,7 @@ struct WorkspaceUse {
 std::shared_ptr<const Workspace> usable_workspace(int64_t id);
 
 // The `nth` rank on `device` of the call's workspace; only virtual ranks share a device.
-WorkspaceUse use_workspace(const Call& call, int device, int nth);
+WorkspaceUse use_workspace(Call& call, int device, int nth);
 
 // Keeps another process's memory mapped until the workspace is disconnected.
 uintptr_t keep_imported(int64_t id, hw::Memory memory);

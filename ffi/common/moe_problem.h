@@ -1,9 +1,9 @@
-// One call of the FP8 mixture-of-experts layer, as every native kernel receives it.
+// One call of the mixture-of-experts layer, as every native kernel receives it.
 #pragma once
 
 #include <cstdint>
 
-#include "common/dtype.h"
+#include "common/weights.h"
 
 namespace megamoe {
 
@@ -14,20 +14,28 @@ inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxSharedExperts = 8;
 inline constexpr int kMaxTokens = 1 << 24;
 
-// All that decides how much scratch a call needs.
 struct MoeShape {
   int num_tokens, hidden, top_k;
   int num_experts, intermediate;
   int num_shared, shared_intermediate;  // Both 0 without shared experts.
 };
 
-// An e4m3 matrix of every expert of every layer.
-struct Projection {
-  const uint8_t* codes;  // [layers, experts, rows, depth]
-  const float* scales;   // [layers, experts, ceil(rows / 128), ceil(depth / 128)]
-  const float* bias;     // [layers, experts, rows], or null
+// As in jax_megamoe/moe/formats.py. The routed and the shared experts have the same.
+struct MoeFormat {
+  Dtype weights;
+  Dtype rows;  // Tokens and intermediates. In e4m3 and int8 they have a scale for 128 channels.
+  bool depth_first;
+
+  // What an expert's result for one token is rounded to.
+  constexpr Dtype results() const { return is_wide_float(rows) ? rows : Dtype::kBf16; }
 };
 
+// One matrix of every expert of every layer.
+struct Projection : Weights {
+  const float* bias;  // [matrices, columns], or null
+};
+
+// Gate and up have scales of the same dtype and shape.
 struct ExpertStack {
   Projection gate, up, down;
   int num_layers, num_experts, intermediate;
@@ -42,8 +50,9 @@ struct Activation {
 
 struct MoeProblem {
   MoeShape shape;
+  MoeFormat format;
   const void* x;              // [tokens, hidden]
-  Dtype x_dtype;              // f16, bf16, f32 or e4m3
+  Dtype x_dtype;              // f16, bf16 or f32; with e4m3 rows, e4m3 too
   const float* x_scales;      // [tokens, ceil(hidden / 128)], for e4m3 alone
   const int32_t* ids;         // [tokens, top_k]. An id that names no expert is skipped.
   const float* weights;       // [tokens, top_k]
@@ -53,8 +62,28 @@ struct MoeProblem {
   Activation activation;
   void* y;  // [tokens, hidden]
   Dtype y_dtype;
-  uint8_t* scratch;  // Not zeroed.
-  int64_t scratch_bytes;
+
+  template <class Predicate>
+  bool all_weights(Predicate holds) const {
+    const auto of = [&](const ExpertStack& stack) {
+      return holds(stack.gate) && holds(stack.down);
+    };
+    return of(routed) && (shape.num_shared == 0 || of(shared));
+  }
+
+  bool has_scales_of(Dtype dtype) const {
+    return all_weights([=](const Weights& weights) { return weights.scale_dtype == dtype; });
+  }
+
+  bool is_block_fp8() const {
+    return all_weights([](const Weights& weights) { return weights.is_block_fp8(); });
+  }
 };
+
+// For a kernel that lacks the format.
+inline std::invalid_argument no_kernel_for(const MoeFormat& format) {
+  return std::invalid_argument(concat("it has no kernel for ", name_of(format.weights),
+                                      " weights by ", name_of(format.rows), " rows"));
+}
 
 }  // namespace megamoe

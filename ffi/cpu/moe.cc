@@ -72,10 +72,11 @@ class Plan {
   Chunk chunk;
   std::vector<Group> groups;
 
-  Plan(const MoeProblem& problem, int operand_bytes, int first_token, int num_tokens)
+  Plan(const MoeProblem& problem, Scratch scratch, int operand_bytes, int first_token,
+       int num_tokens)
       : problem_(problem), shape_(problem.shape), operand_bytes_(operand_bytes) {
     const Layout layout(shape_, num_tokens);
-    uint8_t* base = problem.scratch + -reinterpret_cast<uintptr_t>(problem.scratch) % kCacheLine;
+    uint8_t* base = scratch.data + -reinterpret_cast<uintptr_t>(scratch.data) % kCacheLine;
     row_of_slot_ = reinterpret_cast<int32_t*>(base + layout.row_of_slot);
     token_of_row_ = reinterpret_cast<int32_t*>(base + layout.token_of_row);
     free_scales_ = reinterpret_cast<float*>(base + layout.scales);
@@ -170,16 +171,19 @@ void for_each_tile(const Plan& plan, const Threads& threads, void (*step)(const 
 
 }  // namespace
 
-int64_t moe_scratch_bytes(const MoeShape& shape) {
-  return Layout(shape, max_chunk_tokens(shape)).end + kCacheLine;
+int64_t moe_scratch_bytes(const MoeProblem& problem) {
+  if (problem.format.rows != Dtype::kE4m3 || !problem.is_block_fp8()) {
+    throw no_kernel_for(problem.format);
+  }
+  return Layout(problem.shape, max_chunk_tokens(problem.shape)).end + kCacheLine;
 }
 
-void run_moe(const MoeProblem& problem, const InstructionSet& isa, const Threads& threads) {
+void run_moe(const MoeProblem& problem, Scratch scratch, const InstructionSet& isa,
+             const Threads& threads) {
   const MoeShape& shape = problem.shape;
-  require(problem.scratch_bytes >= moe_scratch_bytes(shape), "the scratch must have ",
-          moe_scratch_bytes(shape), " bytes, got ", problem.scratch_bytes);
+  scratch.require_at_least(moe_scratch_bytes(problem));
   split_evenly(shape.num_tokens, max_chunk_tokens(shape), [&](int first_token, int num_tokens) {
-    const Plan plan(problem, isa.operand_bytes, first_token, num_tokens);
+    const Plan plan(problem, scratch, isa.operand_bytes, first_token, num_tokens);
     for_each_token(plan, threads, isa.quantize_token);
     for_each_tile(plan, threads, isa.gate_and_up,
                   [](const Group& group) { return group.stack->intermediate; });

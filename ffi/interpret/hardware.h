@@ -28,7 +28,8 @@ uint64_t shuffle_bits(uint64_t bits, int lane);
 void set_registers(int registers, bool grows);
 void access_shared(const void* shared, size_t bytes, size_t alignment, SharedAccess access);
 void start_copy(void* shared, const void* global, size_t bytes);
-void issue_wgmma(void* accumulators, const WgmmaShape& shape);
+void issue_wgmma(void* accumulators, const WgmmaShape& shape,
+                 const uint32_t* a_registers = nullptr);
 void wait_for_wgmmas(int pending_groups);
 void read(void* value, const void* global, size_t bytes, bool constant);
 void write(void* global, const void* value, size_t bytes);
@@ -161,6 +162,13 @@ void wgmma(Accumulator<kA> (&d)[kValues], uint64_t a, uint64_t b, bool accumulat
   interpret::issue_wgmma(d, {kA, kB, a, b, 2 * kValues, accumulate, kMajorB});
 }
 
+template <Dtype kType, int kValues>
+void wgmma_from_registers(float (&d)[kValues], const uint32_t (&a)[4], uint64_t b,
+                          bool accumulate) {
+  static_assert(kValues % 4 == 0 && kValues <= 128);
+  interpret::issue_wgmma(d, {kType, kType, 0, b, 2 * kValues, accumulate, Major::kDepth}, a);
+}
+
 // Global memory
 
 template <class T>
@@ -211,6 +219,7 @@ uint64_t now_ns();
 
 // Arithmetic
 
+inline int log2(int value) { return std::countr_zero(unsigned(value)); }
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 
@@ -231,18 +240,35 @@ inline uint32_t pack_f16(float first, float second) {
 }
 inline float f16_to_float(uint16_t bits) { return interpret::kF16.decode(bits); }
 
-template <Dtype kType>
-uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  const interpret::FloatFormat format = kType == Dtype::kF16 ? interpret::kF16 : interpret::kBf16;
-  const auto half = [&](int shift) {
-    const float minuend = format.decode(a >> shift & 0xffff);
-    return format.encode(minuend - format.decode(b >> shift & 0xffff)) << shift;
-  };
-  return half(0) | half(16);
+inline Vector<float, 2> unpack_e4m3(uint16_t pair) {
+  return {interpret::kE4m3.decode(pair & 0xff), interpret::kE4m3.decode(pair >> 8)};
 }
 
-inline uint32_t spread_bytes(uint32_t word, int pair, uint8_t high) {
-  return (word >> 16 * pair & 0xff) | (word >> 16 * pair & 0xff00) << 8 | high * 0x01000100u;
+template <Dtype kType>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return interpret::fused_multiply_add(kType, a, b, c);
+}
+template <Dtype kType>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return fma_pairs<kType>(a, b, 0x80008000);
+}
+template <Dtype kType>
+uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return fma_pairs<kType>(b, kType == Dtype::kF16 ? 0xbc00bc00 : 0xbf80bf80, a);
+}
+
+inline uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flips) {
+  return (value & mask) ^ flips;
+}
+
+// PTX's prmt, in which the top bit of a digit spreads the sign of its byte.
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i, choice >>= 4) {
+    const int8_t byte = (uint64_t{high} << 32 | low) >> 8 * (choice & 7);
+    result |= uint32_t{uint8_t(choice & 8 ? byte >> 7 : byte)} << 8 * i;
+  }
+  return result;
 }
 
 }  // namespace megamoe::hw

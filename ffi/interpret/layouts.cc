@@ -46,4 +46,10 @@ Element accumulator_element(int thread, int value) {
   return {idx % 64, idx / 64};
 }
 
+Element register_element(int bytes, int thread, int value) {
+  const int idx =
+      bytes == 2 ? gmma::ALayout_64x16{}(thread, value) : gmma::ALayout_64x32{}(thread, value);
+  return {idx % 64, idx / 64};
+}
+
 }  // namespace megamoe::interpret

@@ -23,4 +23,7 @@ struct Element {
 // Which element of a 64 x N result is in accumulator `value` of a warpgroup's `thread`.
 Element accumulator_element(int thread, int value);
 
+// The same for an A in registers, of 1 or 2 bytes an element. Its columns run along the depth.
+Element register_element(int bytes, int thread, int value);
+
 }  // namespace megamoe::interpret

@@ -61,6 +61,8 @@ struct Wgmma {
   WgmmaShape shape;
   Observer issuer;  // The first lane to issue it.
   std::array<void*, hw::kWarpSize> accumulators = {};
+  std::array<const uint32_t*, hw::kWarpSize> a_registers = {};  // Null for A in shared memory.
+  uint32_t a_as_issued[hw::kWarpSize][4] = {};
   int lanes = 0, group = 0;
   std::unique_ptr<float[]> product;  // Once it has read its operands; null for one that is NaN.
 };

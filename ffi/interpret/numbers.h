@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "common/dtype.h"
+
 namespace megamoe::interpret {
 
 struct FloatFormat {
@@ -30,10 +32,10 @@ struct FloatFormat {
   }
 
   // To nearest, ties to even.
-  uint32_t encode(float value) const {
+  uint32_t encode(double value) const {
     if (std::isnan(value)) return nan();
-    const int field = std::bit_cast<uint32_t>(value) >> 23 & 0xff;
-    const int exponent = std::max(field - 127, 1 - bias());
+    const int field = std::bit_cast<uint64_t>(value) >> 52 & 0x7ff;
+    const int exponent = std::clamp(field - 1023, 1 - bias(), 1 + bias());
     const double unit = std::bit_cast<double>(uint64_t(1023 + fraction_bits - exponent) << 52);
     const double code =
         std::rint(std::fabs(value) * unit) + ((exponent + bias() - 1) << fraction_bits);
@@ -43,5 +45,11 @@ struct FloatFormat {
 
 inline constexpr FloatFormat kE4m3 = {4, 3, false}, kE5m2 = {5, 2, true};
 inline constexpr FloatFormat kF16 = {5, 10, true}, kBf16 = {8, 7, true};
+
+// The value of every code of an 8-bit or 16-bit type.
+const float* decoding_table(Dtype type);
+
+// a * b + c in each half of the words, which hold two f16 or bf16 values. It rounds once.
+uint32_t fused_multiply_add(Dtype type, uint32_t a, uint32_t b, uint32_t c);
 
 }  // namespace megamoe::interpret

@@ -17,23 +17,6 @@ namespace {
 constexpr int kRows = 16, kMaxColumns = 256, kDepthBytes = 32, kPiece = 16;
 constexpr int kFp8AccumulatorBits = 13;
 
-// The value of every code of a type.
-const float* decoding_table(Dtype type) {
-  static const auto tables = [] {
-    std::map<Dtype, std::vector<float>> tables;
-    for (uint32_t code = 0; code < 1 << 16; ++code) {
-      tables[Dtype::kF16].push_back(kF16.decode(code));
-      tables[Dtype::kBf16].push_back(kBf16.decode(code));
-      if (code > 0xff) continue;
-      tables[Dtype::kE4m3].push_back(kE4m3.decode(code));
-      tables[Dtype::kE5m2].push_back(kE5m2.decode(code));
-      tables[Dtype::kS8].push_back(int8_t(code));
-    }
-    return tables;
-  }();
-  return tables.at(type).data();
-}
-
 // For each thread of a warpgroup and each of its accumulators.
 const auto kElements = [] {
   std::array<std::array<Element, kMaxColumns / 2>, hw::kWarpgroupSize> elements;
@@ -81,6 +64,19 @@ void decode_transposed(float (*values)[kMaxColumns], const Block& block, const W
       for (int i = 0; i < kPiece; i += 2) {
         values[k][column + i / 2] = table[piece[i] | piece[i + 1] << 8];
       }
+    }
+  }
+}
+
+void decode_registers(float (*values)[kRows], const Wgmma& op, int first_thread) {
+  const Dtype type = op.shape.a_type;
+  const float* table = decoding_table(type);
+  const int bits = bits_of(type), in_word = 32 / bits;
+  for (int lane = 0; lane < hw::kWarpSize; ++lane) {
+    for (int value = 0; value < 4 * in_word; ++value) {
+      const auto [row, k] = register_element(bytes_of(type), first_thread + lane, value);
+      const uint32_t word = op.a_as_issued[lane][value / in_word];
+      values[k][row % kRows] = table[word >> value % in_word * bits & ((1 << bits) - 1)];
     }
   }
 }
@@ -137,7 +133,11 @@ void compute_product(Wgmma& op, const Warp& warp) {
   Operands& x = *operands;
   const WgmmaShape& shape = op.shape;
   const int first_row = kElements[first_thread(warp)][0].row;
-  decode(x.a, warp.block, op.issuer, shape.a, shape.a_type, first_row, kRows);
+  if (op.a_registers[0]) {
+    decode_registers(x.a, op, first_thread(warp));
+  } else {
+    decode(x.a, warp.block, op.issuer, shape.a, shape.a_type, first_row, kRows);
+  }
   // Warps that hold only padding are common, and their result is NaN whatever B is.
   if (std::all_of(x.a[0], x.a[0] + kRows, [](float value) { return std::isnan(value); })) return;
   if (shape.b_major == hw::Major::kDepth) {
@@ -149,6 +149,14 @@ void compute_product(Wgmma& op, const Warp& warp) {
   multiply(x, op.product.get(), shape.columns, kDepthBytes / bytes_of(shape.a_type));
 }
 
+void require_registers_unchanged(const Wgmma& op) {
+  for (int lane = 0; lane < hw::kWarpSize && op.a_registers[lane]; ++lane) {
+    if (!std::equal(op.a_registers[lane], op.a_registers[lane] + 4, op.a_as_issued[lane])) {
+      fail("changed the registers of a wgmma in flight");
+    }
+  }
+}
+
 // A warp's wgmmas run in order.
 void multiply_up_to(Warp& warp, int64_t number) {
   for (; warp.wgmmas_multiplied <= number; ++warp.wgmmas_multiplied) {
@@ -158,7 +166,7 @@ void multiply_up_to(Warp& warp, int64_t number) {
 
 }  // namespace
 
-void issue_wgmma(void* accumulators, const WgmmaShape& shape) {
+void issue_wgmma(void* accumulators, const WgmmaShape& shape, const uint32_t* a_registers) {
   Thread& thread = current();
   Warp& warp = thread.warp;
   if (!thread.wgmma_fenced) fail("issues a wgmma with no wgmma.fence since its last wait");
@@ -169,6 +177,8 @@ void issue_wgmma(void* accumulators, const WgmmaShape& shape) {
   Wgmma& op = warp.wgmmas[number - warp.wgmmas_done];
   if (op.shape != shape) fail("issues another wgmma than the other lanes of its warp");
   op.accumulators[thread.lane()] = accumulators;
+  op.a_registers[thread.lane()] = a_registers;
+  if (a_registers) std::copy_n(a_registers, 4, op.a_as_issued[thread.lane()]);
   op.group = thread.wgmma_groups;
   if (++op.lanes < hw::kWarpSize) return;
   machine().later([&warp, number] { multiply_up_to(warp, number); });
@@ -180,6 +190,7 @@ void wait_for_wgmmas(int pending_groups) {
   Warp& warp = thread.warp;
   auto& queue = warp.wgmmas;
   while (!queue.empty() && queue.front().group < thread.wgmma_groups - pending_groups) {
+    require_registers_unchanged(queue.front());
     multiply_up_to(warp, warp.wgmmas_done);
     accumulate(queue.front(), first_thread(warp));
     queue.pop_front(), ++warp.wgmmas_done;

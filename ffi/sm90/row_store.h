@@ -4,7 +4,7 @@
 // whole 128-byte lines, which is also what NVLink carries best.
 #pragma once
 
-#include "sm90/elements.h"
+#include "gpu/elements.h"
 #include "sm90/fragment.h"
 
 namespace megamoe {
@@ -28,11 +28,12 @@ class RowStore {
     }
   }
 
-  // Stores the first `columns` columns of a half, from `first_column` of each row. The stored part
-  // must be a multiple of 16 bytes.
+  // Stores the first `columns` columns of a fragment, from `first_column` of each row. The stored
+  // part must be a multiple of 16 bytes.
   template <Dtype kType, int kValues>
   DEVICE void store(const float (&values)[kValues], int first_column, int columns) {
-    constexpr int kBytes = bytes_of(kType), kPairsInLine = kFragmentPairs / kBytes;
+    constexpr int kBytes = bytes_of(kType), kPairsInLine = kLineBytes / (8 * kBytes);
+    static_assert(kValues / 4 % kPairsInLine == 0, "rows leave in whole lines");
 #pragma unroll
     for (int line = 0; line < kValues / 4 / kPairsInLine; ++line) {
 #pragma unroll
@@ -57,24 +58,24 @@ class RowStore {
 
   DEVICE int row_in_turn(int turn) const { return turn * kRowsInTurn + lane_ / kLanesInLine; }
 
-  // Each row permutes its 16-byte pieces, so that the 8 rows of one store fall in distinct banks.
+  // Each row permutes its 16-byte vectors, so that the 8 rows of one store fall in distinct banks.
   template <class T>
   DEVICE hw::InShared<T>* staged(int row, int byte) {
     return reinterpret_cast<hw::InShared<T>*>(&staging_.lines[row][byte ^ (row % 8 * 16)]);
   }
 
   DEVICE void flush(int byte_in_row, bool in_range) {
-    hw::Bytes16 pieces[kTurns];
+    hw::Bytes16 vectors[kTurns];
     hw::sync_warp();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      pieces[turn] = *staged<hw::Bytes16>(row_in_turn(turn), lane_ % kLanesInLine * 16);
+      vectors[turn] = *staged<hw::Bytes16>(row_in_turn(turn), lane_ % kLanesInLine * 16);
     }
     hw::sync_warp();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (rows_[turn] == nullptr || !in_range) continue;
-      hw::store(reinterpret_cast<hw::Bytes16*>(rows_[turn] + byte_in_row), pieces[turn]);
+      hw::store(reinterpret_cast<hw::Bytes16*>(rows_[turn] + byte_in_row), vectors[turn]);
     }
   }
 

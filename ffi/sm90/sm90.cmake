@@ -1,9 +1,11 @@
 # The Hopper kernels, built twice from one source: by nvcc, and by the host compiler for the
 # interpreter. The include path decides which "hardware.h" they get.
 
-set(SM90_KERNELS ffi/sm90/matmul/launch.cu ffi/sm90/moe/launch.cu)
-set(SM90_BINDINGS ffi/bindings/matmul_op.cc ffi/bindings/moe_op.cc
-                  ffi/bindings/sm90_ops.cc ffi/bindings/workspaces.cc)
+set(SM90_KERNELS ffi/sm90/matmul/launch.cu ffi/sm90/moe/formats/block_fp8.cu
+                 ffi/sm90/moe/formats/floats.cu ffi/sm90/moe/formats/decoded.cu
+                 ffi/sm90/moe/formats/folded.cu)
+set(SM90_HOST ffi/bindings/matmul_op.cc ffi/bindings/moe_op.cc ffi/bindings/sm90_ops.cc
+              ffi/bindings/workspaces.cc ffi/sm90/moe/launch.cc)
 
 # A compiler named by CUDACXX wins, then the one from PyPI, then the system's.
 find_in_package(PYPI_NVCC nvidia cu13/bin/nvcc)
@@ -44,7 +46,7 @@ endif()
 set(CUDA_INCLUDES "${CUTLASS_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES APPEND /cccl OUTPUT_VARIABLE CCCL_INCLUDES)
 
-add_native_module(_cuda ffi/bindings/cuda_module.cc ffi/sm90/cuda/host.cc ${SM90_BINDINGS}
+add_native_module(_cuda ffi/bindings/cuda_module.cc ffi/sm90/cuda/host.cc ${SM90_HOST}
                   ${SM90_KERNELS})
 target_include_directories(_cuda PRIVATE ffi/sm90/cuda)
 target_include_directories(_cuda SYSTEM PRIVATE ${CUDA_INCLUDES})
@@ -61,11 +63,11 @@ foreach(kernel ${SM90_KERNELS})
   file(CONFIGURE OUTPUT "${kernel}.cc" CONTENT "#include \"${PROJECT_SOURCE_DIR}/${kernel}\"\n")
   list(APPEND INTERPRETED_KERNELS "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.cc")
 endforeach()
-set(INTERPRETER barriers copies fiber flags host layouts machine mbarriers memory ordering
+set(INTERPRETER barriers copies fiber flags host layouts machine mbarriers memory numbers ordering
                 shared_memory wgmma)
 list(TRANSFORM INTERPRETER REPLACE ".+" "ffi/interpret/\\0.cc")
 add_native_module(_interpret ffi/bindings/interpret_module.cc ffi/bindings/rendezvous.cc
-                  ${INTERPRETER} ${SM90_BINDINGS} ${INTERPRETED_KERNELS})
+                  ${INTERPRETER} ${SM90_HOST} ${INTERPRETED_KERNELS})
 target_include_directories(_interpret PRIVATE ffi/interpret)
 target_include_directories(_interpret SYSTEM PRIVATE ${CUDA_INCLUDES} ${CCCL_INCLUDES})
 # Kernels view shared memory through several types, as CUDA allows. A register that is loaded only

@@ -12,8 +12,9 @@ from jax import Array
 
 from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.layers.state import to_fp8
-from jax_megamoe.moe.experts import FP8, SCALE_BLOCK, WEIGHT_BLOCK
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK
 from jax_megamoe.quant import QArray, dequantize, quantize
+from jax_megamoe.runtime.weights import SCALE_BLOCK
 
 Block = tuple[int, int]
 
@@ -88,7 +89,7 @@ def declared_blocks(checkpoint: Checkpoint) -> list[Block]:
             f"config.json of {checkpoint.name} has quant_method {method!r}; the supported ones "
             "are fp8, mxfp4 and compressed-tensors"
         )
-    rows, columns = scheme.get("weight_block_size") or WEIGHT_BLOCK
+    rows, columns = scheme.get("weight_block_size") or FP8_BLOCK
     return [(rows, columns)]
 
 
@@ -118,7 +119,7 @@ def _compressed_blocks(scheme: Mapping[str, Any], source: str) -> list[Block]:
             blocks.append((int(rows), int(columns)))
         elif (weights.get("group_size") or 0) > 0:
             blocks.append((1, weights["group_size"]))
-    return blocks or [WEIGHT_BLOCK]
+    return blocks or [FP8_BLOCK]
 
 
 def find(checkpoint: Checkpoint, stem: str, suffixes: tuple[str, ...]) -> str | None:
@@ -213,6 +214,6 @@ def _decode(values: Array, scale: Array, group: int) -> Array:
 def _widen_fp4(values: Array, scale: Array, group: int) -> tuple[Array, Array, Array]:
     # Under a power-of-two scale, e4m3 holds FP4 groups whose exponents are up to 14 apart.
     exact = _decode(values, scale, group)
-    matrix = quantize(exact, FP8, WEIGHT_BLOCK, scale_dtype=jnp.float8_e8m0fnu)
+    matrix = quantize(exact, FP8, FP8_BLOCK, scale_dtype=jnp.float8_e8m0fnu)
     rounded = jnp.any(dequantize(matrix) != exact)
     return matrix.qvalue, matrix.scale.astype(jnp.float32), rounded

@@ -11,7 +11,7 @@ from jax_megamoe.compat import int8_wire, labels, scales
 from jax_megamoe.compat.scales import Factors, Scale
 from jax_megamoe.matmul import api, checks
 from jax_megamoe.matmul.gradient import differentiable_matmul
-from jax_megamoe.matmul.problem import Matrix
+from jax_megamoe.matmul.operands import Matrix
 from jax_megamoe.runtime.workspace import PeerWorkspace
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_megamoe.compat import labels
-from jax_megamoe.matmul.problem import Matrix
+from jax_megamoe.matmul.operands import Matrix
 from jax_megamoe.quant import QArray, blocks, formats
 
 _PER_BLOCK = (128, 128, 128)

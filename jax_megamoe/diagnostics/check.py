@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_megamoe.diagnostics.compare import distance
 from jax_megamoe.diagnostics.samples import SAMPLES, Sample
-from jax_megamoe.runtime import native
+from jax_megamoe.runtime.backends import BACKENDS, NATIVE
 
 
 class Outcome(NamedTuple):
@@ -23,13 +23,13 @@ class Outcome(NamedTuple):
 
 def own_kernels() -> list[str]:
     """The tuned implementations for which JAX has a device."""
-    return [name for name in ("cuda", "cpu") if _device(name)]
+    return [name for name, on in NATIVE.items() if BACKENDS[name].by_default and _device(on)]
 
 
 def check(implementations: Sequence[str]) -> Iterator[Outcome]:
     """An implementation fails if it is wrong on any sample, or can run none of them."""
     for implementation in implementations:
-        platform = native.PLATFORMS[implementation]
+        platform = NATIVE[implementation]
         if _device(platform) is None:
             yield Outcome("FAILED", implementation, "all", f"JAX has no {platform} device")
             continue
@@ -43,7 +43,7 @@ def check(implementations: Sequence[str]) -> Iterator[Outcome]:
 
 
 def _check_sample(implementation: str, sample: Sample) -> Outcome:
-    device = _device(native.PLATFORMS[implementation])
+    device = _device(NATIVE[implementation])
     # The reference stays on the host, where a fault of the GPU or its compiler cannot reach it.
     with jax.default_device(_device("cpu") or device):
         arguments = sample.arguments()

@@ -9,6 +9,7 @@ import jax
 
 from jax_megamoe.diagnostics.samples import TYPICAL, Sample
 from jax_megamoe.runtime import choice, native
+from jax_megamoe.runtime.backends import NATIVE
 
 _WHY_PASSED_OVER = {
     "reference": "can run, but is slower",
@@ -24,7 +25,7 @@ def describe() -> Iterator[str]:
     if not choice.cuda_devices():
         yield 'JAX sees no CUDA device. If there is a GPU: pip install "jax[cuda13]"'
     yield "\nNative modules"
-    for implementation in native.PLATFORMS:
+    for implementation in NATIVE:
         yield f"  {implementation:10} {_module_status(implementation)}"
     for title, sample in TYPICAL.items():
         yield from _describe_op(title, sample)
@@ -42,7 +43,7 @@ def _describe_op(title: str, sample: Sample) -> Iterator[str]:
     """Asks the op's own lowering, so that the answer cannot differ from what a call would do."""
     arguments = jax.eval_shape(sample.arguments)
     program = sample.function(None).lower(**arguments).as_text()
-    called = (name for name in native.PLATFORMS if re.search(native.target(name, r"\w+"), program))
+    called = (name for name in NATIVE if re.search(native.target(name, r"\w+"), program))
     chosen = next(called, "reference")
     yield f'\n{title}: "{chosen}"'
     for implementation in choice.IMPLEMENTATIONS:

@@ -12,13 +12,17 @@ import numpy as np
 from jax_megamoe.diagnostics.compare import Distance
 from jax_megamoe.matmul import matmul
 from jax_megamoe.moe.api import mega_moe
-from jax_megamoe.moe.experts import FP8, TOKEN_BLOCK, WEIGHT_BLOCK, Experts
+from jax_megamoe.moe.experts import Experts
+from jax_megamoe.moe.formats import ROW_BLOCKS
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK
 from jax_megamoe.quant import quantize
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 320, 256, 4, 2
 
 # An intermediate that lies between two e4m3 codes may round either way, and moves its whole row.
 _LAYER_TOLERANCE = Distance(median_row=0.01, worst_row=0.05, worst_element=0.15, bias=0.002)
+# Hopper rounds decoded weights to bfloat16, which the reference does not.
+_16_BIT_TOLERANCE = Distance(median_row=0.007, worst_row=0.012, worst_element=0.04, bias=0.001)
 # Two results that round to neighbouring bfloat16 values differ by up to 2^-7.
 _PRODUCT_TOLERANCE = Distance(median_row=2**-8, worst_row=2**-7, worst_element=2**-6, bias=0.001)
 
@@ -39,21 +43,23 @@ def _normal(*shape: int, seed: int, size: float = 1.0) -> np.ndarray:
     return size * np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def _experts(count: int, with_biases: bool) -> Experts:
+def _experts(count: int, with_biases: bool, stored: str | None) -> Experts:
     shapes = [(_INTERMEDIATE, _HIDDEN), (_INTERMEDIATE, _HIDDEN), (_HIDDEN, _INTERMEDIATE)]
     matrices = [_normal(count, *s, seed=count + i, size=s[1] ** -0.5) for i, s in enumerate(shapes)]
     biases = [_normal(count, s[0], seed=i, size=0.1) for i, s in enumerate(shapes) if with_biases]
-    return jax.jit(Experts.quantize)(Experts(*matrices, *biases))
+    if stored is None:
+        return Experts(*(matrix.astype(jnp.bfloat16) for matrix in matrices), *biases)
+    return jax.jit(lambda experts: experts.quantize(stored))(Experts(*matrices, *biases))
 
 
-def _layer(num_tokens: int, with_extras: bool) -> dict[str, Any]:
+def _layer(num_tokens: int, with_extras: bool, stored: str | None) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     return {
         "x": _normal(num_tokens, _HIDDEN, seed=0).astype(jnp.bfloat16),
         "topk_ids": rng.integers(0, _EXPERTS, (num_tokens, _TOP_K), np.int32),
         "topk_weights": rng.uniform(0.1, 1, (num_tokens, _TOP_K)).astype(np.float32),
-        "experts": _experts(_EXPERTS, with_extras),
-        "shared": _experts(1, False) if with_extras else None,
+        "experts": _experts(_EXPERTS, with_extras, stored),
+        "shared": _experts(1, False, stored) if with_extras else None,
     }
 
 
@@ -74,8 +80,16 @@ def _gradient_of_x(x: jax.Array, **arguments: Any) -> jax.Array:
 
 
 def _moe_sample(name: str, op: Callable, num_tokens: int, with_extras: bool) -> Sample:
-    arguments = functools.partial(_layer, num_tokens, with_extras)
+    arguments = functools.partial(_layer, num_tokens, with_extras, "fp8")
     return Sample(f"mega_moe, {name}", op, arguments, _LAYER_TOLERANCE)
+
+
+def _format_sample(stored: str | None, rows: Any) -> Sample:
+    """`stored` is a name that `Experts.quantize` takes, or `None` for bfloat16."""
+    name = f"mega_moe, {stored or 'bfloat16'} weights by {np.dtype(rows)} rows"
+    op = functools.partial(mega_moe, compute_dtype=rows)
+    tolerance = _LAYER_TOLERANCE if rows == FP8 else _16_BIT_TOLERANCE
+    return Sample(name, op, functools.partial(_layer, 40, True, stored), tolerance)
 
 
 def _matmul_sample(name: str, *formats: tuple[Any, Any] | None) -> Sample:
@@ -90,9 +104,11 @@ SAMPLES = (
     _moe_sample("many tokens, biases, shared expert", mega_moe, 150, with_extras=True),
     _moe_sample("gradient of x", _gradient_of_x, 9, with_extras=False),
     _matmul_sample("bf16", None, None),
-    _matmul_sample("block FP8", (FP8, TOKEN_BLOCK), (FP8, WEIGHT_BLOCK)),
+    _matmul_sample("block FP8", (FP8, ROW_BLOCKS[FP8]), (FP8, FP8_BLOCK)),
     _matmul_sample("int8", _INT8_ROWS, _INT8_ROWS),
     _matmul_sample("int8 weights", None, _INT8_ROWS),
+    *(_format_sample(stored, jnp.bfloat16) for stored in (None, "fp8", "mxfp4", "int4", "int8")),
+    _format_sample("mxfp4", FP8),
 )
 
 TYPICAL = {

@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 from jax_megamoe.layers.base import LayerConfig, check_input, run_on_ranks, token_axes
 from jax_megamoe.layers.state import Arrays, Weight, check_sizes, fetch
 from jax_megamoe.matmul.api import matmul, matmul_all_reduce, matmul_reduce_scatter
-from jax_megamoe.moe.experts import SCALE_BLOCK, quantize_tokens
+from jax_megamoe.moe.formats import quantize_tokens
+from jax_megamoe.runtime.weights import SCALE_BLOCK
 
 
 @dataclass(unsafe_hash=True)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_megamoe.moe.experts import FP8, WEIGHT_BLOCK
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK
 from jax_megamoe.quant import QArray, quantize
 
 Arrays = dict[str, Array]
@@ -68,7 +68,7 @@ class Weight:
 
 
 def to_fp8(matrix: ArrayLike) -> QArray:
-    return quantize(matrix, FP8, WEIGHT_BLOCK)
+    return quantize(matrix, FP8, FP8_BLOCK)
 
 
 def quantized_keys(name: str) -> tuple[str, str]:
@@ -86,7 +86,7 @@ def fetch(arrays: Mapping[str, Array], name: str) -> Any:
     """The array or `QArray` that `store` filed under `name`, or None."""
     qvalue, scale = quantized_keys(name)
     if qvalue in arrays:
-        return QArray(arrays[qvalue], arrays[scale], block=WEIGHT_BLOCK)
+        return QArray(arrays[qvalue], arrays[scale], block=FP8_BLOCK)
     return arrays.get(name)
 
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_megamoe.matmul import checks
 from jax_megamoe.matmul.gradient import differentiable_matmul
-from jax_megamoe.matmul.problem import Matrix, Operands, Options, product_shape, result_shape
+from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape, result_shape
 from jax_megamoe.quant import QArray, layout
 from jax_megamoe.runtime import axes, choice, tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace, check_workspace

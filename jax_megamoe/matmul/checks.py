@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.matmul.problem import Matrix
+from jax_megamoe.matmul.operands import Matrix
 from jax_megamoe.quant import QArray, as_qarray, is_quantized, require_whole_blocks
 from jax_megamoe.runtime.axes import require_unsharded
 

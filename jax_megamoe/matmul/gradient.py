@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_megamoe.matmul import primitive, reference
-from jax_megamoe.matmul.problem import Matrix, Operands, Options, product_shape
+from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import axes
 

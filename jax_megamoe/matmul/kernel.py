@@ -1,79 +1,98 @@
-"""What the SM90 matmul kernels support, and the call that ffi/bindings/matmul_op.cc reads."""
+"""The call that ffi/bindings/matmul_op.cc reads, and the choice of its config."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 
 from jax_megamoe.matmul import staging
-from jax_megamoe.matmul.problem import Operands, Options, product_shape, result_shape, sizes
+from jax_megamoe.matmul.operands import Operands, Options, product_shape, result_shape, sizes
 from jax_megamoe.quant import QArray
-from jax_megamoe.runtime import native
-from jax_megamoe.runtime.kernel_call import KernelCall, scratch
+from jax_megamoe.runtime import choice, kernel_call
+from jax_megamoe.runtime.configs import Config
+from jax_megamoe.runtime.kernel_call import KernelCall, Refused
+from jax_megamoe.runtime.weights import MIN_GROUP
 
-WIDTH_MULTIPLE = 16
-MAX_ROWS, MAX_WIDTH, MAX_ELEMENTS = 1 << 28, 1 << 24, 1 << 36
-"""As in ffi/sm90/matmul/problem.h."""
+_H100_SMS = 132
 
 
-def refusal(operands: Operands, options: Options, implementation: str) -> str | None:
-    """Why `implementation` cannot run this call, or None if it can."""
-    if implementation == "cpu":
-        return 'the matmul ops have no CPU kernel; "reference" is the fastest there'
-    m, k, n = sizes(operands, options)
-    w_axis = int(options.transpose_w)
-    for name, matrix, k_axis in (("x", operands.x, -1), ("w", operands.w, w_axis)):
-        if not isinstance(matrix, QArray) and matrix.dtype == jnp.float32:
-            return f"it takes no float32 operand, and {name} is one; cast it to bfloat16"
-        if (group := staging.group_size(matrix, k_axis)) % staging.MIN_GROUP:
-            return (
-                f"it needs scale blocks of a multiple of {staging.MIN_GROUP} along k, and {name} "
-                f"has {group}"
-            )
-    if k % WIDTH_MULTIPLE or n % WIDTH_MULTIPLE:
-        return f"it needs k and n in multiples of {WIDTH_MULTIPLE}, got k={k} and n={n}"
-    if m > MAX_ROWS or max(k, n) > MAX_WIDTH or m * n > MAX_ELEMENTS:
-        return f"it takes m up to 2**28, k and n up to 2**24 and m * n up to 2**36, got {m, k, n}"
-    if options.workspace is None:
+def refusal(implementation: str, operands: Operands, options: Options) -> str | None:
+    """Why a native kernel cannot run this call, or `None` if it can. An empty one needs none."""
+    if 0 in sizes(operands, options):
         return None
-    if options.scatter_axis == -1:
-        return "it scatters rows, not the last axis; leave workspace out to scatter columns"
-    return options.workspace.memory.refusal()
+    return kernel_call.refusal(functools.partial(_call, implementation, options=options), operands)
 
 
 def matmul_call(implementation: str, operands: Operands, options: Options) -> KernelCall:
-    """The call whose first result is the op's, as a matrix `[rows, n]`."""
+    """The call whose result "y" is the op's, as a matrix `[rows, n]`."""
+    m, _, n = sizes(operands, options)
+    call = _call(implementation, operands, options)
+    return call.configured(options.tuning.variant, functools.partial(_cost, m, n))
+
+
+def _cost(m: int, n: int, config: Config) -> int:
+    """An estimate: the waves of tiles, times the lines that a block loads for one step."""
+    num_sms = next((device.core_count for device in choice.cuda_devices()), _H100_SMS)
+    row_tiles = -(-m // (config.rows * config.cluster_size)) * config.cluster_size
+    waves = -(-row_tiles * -(-n // config.columns) // num_sms)
+    # Multicast would load less still, but then the tensor cores are the limit.
+    return waves * (config.rows + config.columns - (32 if config.cluster_size > 1 else 0))
+
+
+def _call(implementation: str, operands: Operands, options: Options) -> KernelCall:
+    if implementation == "cpu":
+        raise Refused('the matmul ops have no CPU kernel; "reference" is the fastest there')
+    _check_stageable(operands, options)
     n = sizes(operands, options)[2]
     matrices = staging.as_rows(operands.x), operands.w, int(options.transpose_w)
     x, w = staging.factors(*matrices)
     must_transpose = not options.transpose_w and not _reads_either_layout(x, w)
-    bias = None if operands.bias is None else operands.bias.astype(jnp.float32)
-    residual = None if operands.residual is None else operands.residual.reshape(-1, n)
-    inputs: list[jax.Array | None] = [x.elements, w.elements.T if must_transpose else w.elements]
-    inputs += [s for f in (x, w) for s in (f.line_scales, f.group_scales, f.block_scales)]
-    inputs += [_addend(operands.addend, staging.zero_point_term(*matrices), n), bias, residual]
+    inputs = {
+        "x": x.codes,
+        "w": w.codes.T if must_transpose else w.codes,
+        "addend": _addend(operands.addend, staging.zero_point_term(*matrices), n),
+        "bias": None if operands.bias is None else operands.bias.astype(jnp.float32),
+        "residual": None if operands.residual is None else operands.residual.reshape(-1, n),
+    }
+    for kind in ("line_scales", "group_scales", "block_scales"):
+        inputs |= {f"x.{kind}": getattr(x, kind), f"w.{kind}": getattr(w, kind)}
+    present = {name: array for name, array in inputs.items() if array is not None}
     rows = math.prod(result_shape(operands, options)[:-1])
-    results = [
-        jax.ShapeDtypeStruct((rows, n), options.out_dtype),
-        scratch(native.load(implementation).matmul_scratch_bytes),
-    ]
+    results = {"y": jax.ShapeDtypeStruct((rows, n), options.out_dtype)}
     attributes: dict[str, int | float | str] = {
         "transpose_w": int(options.transpose_w or must_transpose),
         "x_group": x.group,
         "w_group": w.group,
         "wire_dtype": options.wire_dtype.name,
         "scatter_run": _scatter_run(operands, options),
-        "workspace": options.workspace.memory.id if options.workspace else 0,
-        "variant": options.tuning.variant,
         "band": options.tuning.band,
     }
-    return KernelCall(implementation, "matmul", inputs, results, attributes, options.axes)
+    return KernelCall(
+        implementation, "matmul", present, results, attributes, options.workspace, options.axes
+    )
+
+
+def _check_stageable(operands: Operands, options: Options) -> None:
+    for name, matrix, k_axis in (
+        ("x", operands.x, -1),
+        ("w", operands.w, int(options.transpose_w)),
+    ):
+        if not isinstance(matrix, QArray) and matrix.dtype == jnp.float32:
+            raise Refused(f"it takes no float32 operand, and {name} is one; cast it to bfloat16")
+        if (group := staging.group_size(matrix, k_axis)) % MIN_GROUP:
+            raise Refused(
+                f"it needs scale blocks of a multiple of {MIN_GROUP} along k, and {name} "
+                f"has {group}"
+            )
+    if options.workspace is not None and options.scatter_axis == -1:
+        raise Refused("it scatters rows, not the last axis; leave workspace out to scatter columns")
 
 
 def _reads_either_layout(x: staging.Factor, w: staging.Factor) -> bool:
     """wgmma reads `[k, n]` only as 16-bit elements. With groups, only int8 weights come so."""
     grouped = x.group or w.group
-    return x.elements.dtype.itemsize == 2 and (w.elements.dtype == jnp.int8 or not grouped)
+    return x.codes.dtype.itemsize == 2 and (w.codes.dtype == jnp.int8 or not grouped)
 
 
 def _addend(given: jax.Array | None, zero_points: jax.Array | None, n: int) -> jax.Array | None:

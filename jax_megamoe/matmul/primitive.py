@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_megamoe.matmul import kernel, reference
-from jax_megamoe.matmul.problem import Operands, Options, product_shape, result_shape, sizes
+from jax_megamoe.matmul.operands import Operands, Options, product_shape, result_shape, sizes
 from jax_megamoe.runtime import axes, choice
 from jax_megamoe.runtime.primitive import define_primitive
 from jax_megamoe.runtime.workspace import check_capacity
@@ -29,7 +29,7 @@ def matmul(operands: Operands, options: Options) -> jax.Array:
 
 
 def _bind_checked(operands: Operands, options: Options) -> jax.Array:
-    refusal = functools.partial(kernel.refusal, operands, options)
+    refusal = functools.partial(kernel.refusal, operands=operands, options=options)
     choice.check_supported(options.implementation, refusal)
     if options.workspace is not None:
         m, _, n = sizes(operands, options)
@@ -42,11 +42,11 @@ def _result(operands: Operands, options: Options) -> jax.ShapeDtypeStruct:
 
 
 def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
-    refusal = functools.partial(kernel.refusal, operands, options)
+    refusal = functools.partial(kernel.refusal, operands=operands, options=options)
     implementation = choice.choose("matmul", options.implementation, platform, refusal)
     if implementation == "reference" or 0 in sizes(operands, options):
         return reference.matmul(operands, options)
-    rows, _ = kernel.matmul_call(implementation, operands, options).run()
+    rows = kernel.matmul_call(implementation, operands, options).run()["y"]
     return rows.reshape(result_shape(operands, options))
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_megamoe.matmul.problem import Matrix, Operands, Options
+from jax_megamoe.matmul.operands import Matrix, Operands, Options
 from jax_megamoe.quant import QArray, dequantize, formats, layout
 
 MAX_INT32_DEPTH = 2**31 // 128**2 - 1

@@ -15,20 +15,17 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_megamoe.matmul import reference
-from jax_megamoe.matmul.problem import Matrix
+from jax_megamoe.matmul.operands import Matrix
 from jax_megamoe.quant import QArray, dequantize, formats, layout
+from jax_megamoe.runtime.weights import SCALE_BLOCK
 
-MIN_GROUP = 32
-"""The kernels rescale at most once in this many elements of k."""
-
-_BLOCK = 128
 _FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
 
 
 class Factor(NamedTuple):
-    """A matrix as elements, which lie as its own did, and at most one kind of float32 scales."""
+    """A matrix as codes, which lie as its own did, and at most one kind of float32 scales."""
 
-    elements: jax.Array
+    codes: jax.Array
     line_scales: jax.Array | None = None  # [lines]
     group_scales: jax.Array | None = None  # [groups, lines rounded up to 4]
     block_scales: jax.Array | None = None  # [blocks of 128 lines, groups]
@@ -58,7 +55,7 @@ def factors(x: Matrix, w: Matrix, k_axis: int) -> tuple[Factor, Factor]:
     if isinstance(x, QArray) and isinstance(w, QArray):
         if reference.sums_in_int32(x, w, transpose_w=bool(k_axis)):
             return _factor(x, 1, jnp.int8), _factor(w, k_axis, jnp.int8)
-        whole_steps = group_size(x, 1) % _BLOCK == 0 and group_size(w, k_axis) % _BLOCK == 0
+        whole_steps = group_size(x, 1) % SCALE_BLOCK == group_size(w, k_axis) % SCALE_BLOCK == 0
         if x.dtype in _FP8 and w.dtype in _FP8 and whole_steps:
             return _factor(x, 1, x.dtype), _factor(w, k_axis, w.dtype, may_use_blocks=True)
     wide = next((m.dtype for m in (x, w) if not isinstance(m, QArray)), np.dtype(jnp.bfloat16))
@@ -95,18 +92,18 @@ def _widened(matrix: Matrix, k_axis: int, dtype: np.dtype) -> Factor:
 
 
 def _factor(q: QArray, k_axis: int, dtype: DTypeLike, may_use_blocks: bool = False) -> Factor:
-    elements = q.qvalue if q.dtype == dtype else formats.decode(q.qvalue, q.qtype).astype(dtype)
+    codes = q.qvalue if q.dtype == dtype else formats.decode(q.qvalue, q.qtype).astype(dtype)
     size, line_axis = group_size(q, k_axis), 1 - k_axis
     if not size:
-        return Factor(elements, line_scales=_scales(q, line_axis).ravel())
+        return Factor(codes, line_scales=_scales(q, line_axis).ravel())
     group = size & -size
     q = layout.reblocked(q, k_axis, group)
-    if may_use_blocks and group_size(q, line_axis) % _BLOCK == 0:
-        blocks = jnp.moveaxis(_scales(q, line_axis, _BLOCK), k_axis, 1)
-        return Factor(elements, block_scales=blocks, group=group)
+    if may_use_blocks and group_size(q, line_axis) % SCALE_BLOCK == 0:
+        blocks = jnp.moveaxis(_scales(q, line_axis, SCALE_BLOCK), k_axis, 1)
+        return Factor(codes, block_scales=blocks, group=group)
     scales = jnp.moveaxis(_scales(q, line_axis), k_axis, 0)
     padded = jnp.pad(scales, ((0, 0), (0, -scales.shape[1] % 4)))
-    return Factor(elements, group_scales=padded, group=group)
+    return Factor(codes, group_scales=padded, group=group)
 
 
 def _scales(q: QArray, line_axis: int, lines: int = 1) -> jax.Array:

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_megamoe.moe import checks
+from jax_megamoe.moe import checks, formats, kernel
 from jax_megamoe.moe.activations import Activation, SwiGLU
 from jax_megamoe.moe.experts import Experts, is_stacked
-from jax_megamoe.moe.gradient import differentiable_moe
+from jax_megamoe.moe.formats import Format
+from jax_megamoe.moe.gradient import as_computed, differentiable_moe
 from jax_megamoe.moe.grouped import routed_to_all
 from jax_megamoe.moe.operands import Operands, Options, Tokens
-from jax_megamoe.quant import QArray
+from jax_megamoe.moe.storage import FP8
+from jax_megamoe.quant import QArray, dequantize
 from jax_megamoe.runtime import axes as named_axes
 from jax_megamoe.runtime import choice, tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace, check_workspace
@@ -45,11 +47,13 @@ def mega_moe(
         topk_ids: `[..., K]` global expert ids. One that names no expert is skipped, and a repeated
             one counts each time. No token is ever dropped.
         topk_weights: `[..., K]`.
-        experts: This rank's experts. Quantised ones compute in FP8, float ones unquantised.
+        experts: This rank's experts, float or quantised.
         activation: `SwiGLU`, `GeGLU` or `SiTU`.
         shared: Experts that every token passes through with weight 1, the same on every rank.
-        compute_dtype: `jnp.float8_e4m3fn` quantises float experts inside the call, so that
-            gradients reach them.
+        compute_dtype: What tokens and intermediates are rounded to. By default it is e4m3 for
+            "fp8" experts, x's dtype for other quantised ones, and x's promoted with the weights'
+            for float ones. Float experts are narrowed to it inside the call, so that gradients
+            reach them. docs/moe.md has the choices.
         layer: An index, which may be traced, into experts stacked as `[layers, E, ...]`. Nothing
             is copied, as it would be by slicing.
         axis_name: The mesh axis or axes of the caller's `shard_map` over which the experts are
@@ -73,6 +77,7 @@ def mega_moe(
     hidden = tokens.x.shape[-1]
     experts = checks.checked_experts("experts", experts, hidden)
     shared = None if shared is None else checks.checked_experts("shared", shared, hidden)
+    compute_dtype = checks.checked_compute_dtype(compute_dtype, experts)
     layer = checks.checked_layer(layer, experts, shared)
     axes = named_axes.as_axes(axis_name)
     num_ranks = named_axes.count_ranks(axes)
@@ -82,47 +87,52 @@ def mega_moe(
 
     # Where JAX does not track what varies, tokens count as sharded, which is right for both.
     replicated = set(named_axes.tracked_axes(axes)) - named_axes.varying_axes(tokens)
+    out_dtype = jnp.dtype(jnp.bfloat16) if isinstance(tokens.x, QArray) else tokens.x.dtype
     options = Options(
+        format=formats.format_of(experts, out_dtype, compute_dtype),
         activation=activation,
-        out_dtype=jnp.dtype(jnp.bfloat16) if isinstance(tokens.x, QArray) else tokens.x.dtype,
+        out_dtype=out_dtype,
         implementation=implementation,
         tuning=tuning.current(),
-        quantize=checks.wants_fp8(compute_dtype),
         axes=axes,
         token_axes=tuple(axis for axis in axes if axis not in replicated),
         workspace=None if replicated else workspace,
     )
-    return _run(Operands(tokens, experts, shared, layer), options)
+    apart = shared and formats.format_apart(shared, experts, out_dtype, compute_dtype)
+    return _run(Operands(tokens, experts, shared, layer), options, apart)
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
-def _run(operands: Operands, options: Options) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _run(operands: Operands, options: Options, shared_format: Format | None) -> jax.Array:
     shape = operands.tokens.x.shape
     if math.prod(shape) == 0:
         return jnp.zeros(shape, options.out_dtype)
     operands = operands._replace(tokens=_as_rows(operands.tokens))
-    if options.quantize:
-        operands = _only_this_layer(operands)
-    shared = operands.shared
-    if shared is None or options.quantize or shared.is_quantized == operands.experts.is_quantized:
+    if operands.shared is None or shared_format is None:
         return _over_ranks(operands, options).reshape(shape)
-    return _with_shared_apart(operands, shared, options).reshape(shape)
+    return _with_shared_apart(operands, operands.shared, options, shared_format).reshape(shape)
 
 
 def _over_ranks(operands: Operands, options: Options) -> jax.Array:
+    operands = _for_format(operands, options.format)
     operands = named_axes.vary_alike(operands, also=named_axes.tracked_axes(options.axes))
     y = differentiable_moe(operands, options)
     replicated = tuple(axis for axis in options.axes if axis not in options.token_axes)
     return lax.psum(y, replicated) if replicated else y
 
 
-def _with_shared_apart(operands: Operands, shared: Experts, options: Options) -> jax.Array:
-    """Float and FP8 experts cannot share a launch, so the shared ones get a call of their own."""
+def _with_shared_apart(
+    operands: Operands, shared: Experts, options: Options, format: Format
+) -> jax.Array:
+    """A launch has one format, so shared experts in another get a call of their own."""
     wide = dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32))
     routed = _over_ranks(operands._replace(shared=None), wide)
     everyone = Operands(routed_to_all(operands.tokens, shared), shared, None, operands.layer)
-    implementation = options.implementation if shared.is_quantized else "reference"
-    alone = Options(options.activation, wide.out_dtype, implementation, options.tuning)
+    alone = Options(format, wide.activation, wide.out_dtype, wide.implementation, wide.tuning)
+    if alone.implementation not in (None, "reference"):
+        computed = jax.eval_shape(lambda o: as_computed(_for_format(o, format), format), everyone)
+        if kernel.refusal(alone.implementation, computed, alone):
+            alone = dataclasses.replace(alone, implementation="reference")
     return (routed + _over_ranks(everyone, alone)).astype(options.out_dtype)
 
 
@@ -135,12 +145,15 @@ def _as_rows(tokens: Tokens) -> Tokens:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]), tokens)
 
 
-def _only_this_layer(operands: Operands) -> Operands:
-    """Slices stacked float experts, so that the other layers are not quantised for nothing."""
+def _for_format(operands: Operands, format: Format) -> Operands:
+    """Widens tokens that the format does not take, and slices masters that it will narrow."""
+    tokens, experts, shared, layer = operands
+    if isinstance(tokens.x, QArray) and format.rows != FP8:
+        tokens = tokens._replace(x=dequantize(tokens.x, format.results))
 
-    def pick(experts: Any) -> Any:
-        if experts is None or experts.is_quantized or not is_stacked(experts):
-            return experts
-        return jax.tree.map(lambda leaf: leaf[operands.layer], experts)
+    def this_layer(stack: Any) -> Any:
+        if stack is None or not is_stacked(stack) or not formats.is_converted(stack, format):
+            return stack
+        return jax.tree.map(lambda leaf: leaf[layer], stack)
 
-    return operands._replace(experts=pick(operands.experts), shared=pick(operands.shared))
+    return Operands(tokens, this_layer(experts), this_layer(shared), layer)

@@ -9,27 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.moe.experts import (
-    BIASES,
-    FP8,
-    MATRICES,
-    TOKEN_BLOCK,
-    WEIGHT_BLOCK,
-    Experts,
-    is_stacked,
-)
+from jax_megamoe.moe import formats
+from jax_megamoe.moe.experts import BIASES, MATRICES, Experts, is_stacked
 from jax_megamoe.moe.operands import Tokens
-from jax_megamoe.quant import QArray, as_qarray, require_whole_blocks
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
+from jax_megamoe.quant import QArray, as_qarray, layout, require_whole_blocks
 from jax_megamoe.quant.blocks import grid_shape
 from jax_megamoe.runtime.axes import require_unsharded
 
-_FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 _INT32_MAX = 2**31 - 1
 
 
 def checked_tokens(x: Any, topk_ids: Any, topk_weights: Any) -> Tokens:
     """The three per-token arguments, with their leading axes still apart."""
-    x = _float_or_fp8("x", x, TOKEN_BLOCK)
+    x = _float_or_quantized("x", x)
+    x = _fp8_tokens(x) if isinstance(x, QArray) else x
     ids, weights = _ids(topk_ids), _float_array("topk_weights", topk_weights)
     if x.ndim == 0:
         raise ValueError("x must be [..., hidden], got a scalar")
@@ -45,15 +39,16 @@ def checked_experts(name: str, experts: Any, hidden: int) -> Experts:
     if not isinstance(experts, Experts):
         raise TypeError(f"{name} must be Experts(gate, up, down), got {type(experts).__name__}")
     fields: dict[str, Any] = {
-        field: _float_or_fp8(f"{name}.{field}", getattr(experts, field), WEIGHT_BLOCK)
-        for field in MATRICES
+        field: _float_or_quantized(f"{name}.{field}", getattr(experts, field)) for field in MATRICES
     }
     if len({isinstance(matrix, QArray) for matrix in fields.values()}) > 1:
         raise TypeError(f"{name} mixes quantised and float matrices: call {name}.quantize()")
     for field in BIASES:
         if (bias := getattr(experts, field)) is not None:
             fields[field] = _float_array(f"{name}.{field}", bias).astype(jnp.float32)
-    _check_expert_shapes(name, fields, hidden)
+    _check_expert_shapes(name, fields, hidden, experts.layout)
+    if experts.is_quantized:
+        fields |= {field: _with_own_scales(fields[field]) for field in MATRICES}
     return dataclasses.replace(experts, **fields)
 
 
@@ -96,24 +91,36 @@ def check_num_experts(num_experts: int | None, local: int, num_ranks: int, has_a
     )
 
 
-def wants_fp8(compute_dtype: Any) -> bool:
-    if compute_dtype is not None and compute_dtype != FP8 and compute_dtype != "float8_e4m3fn":
-        raise ValueError(f"compute_dtype must be None or jnp.float8_e4m3fn, got {compute_dtype}")
-    return compute_dtype is not None
+def checked_compute_dtype(compute_dtype: Any, experts: Experts) -> np.dtype | None:
+    if compute_dtype is None:
+        return None
+    allowed = formats.row_dtypes(experts)
+    for dtype in allowed:
+        if compute_dtype in (dtype, dtype.name):
+            return dtype
+    gate = experts.gate
+    held = f"{gate.qtype} in blocks of {gate.block_shape[-2:]}" if experts.is_quantized else "float"
+    raise ValueError(
+        f"compute_dtype must be None or one of {', '.join(map(str, allowed))} for experts that "
+        f"are {held}, got {getattr(compute_dtype, '__name__', compute_dtype)}"
+    )
 
 
-def _check_expert_shapes(name: str, fields: dict[str, Any], hidden: int) -> None:
+def _check_expert_shapes(name: str, fields: dict[str, Any], hidden: int, order: str) -> None:
     shape = fields["gate"].shape
+    axes, step = ("E, I, H", 1) if order == "out_in" else ("E, H, I", -1)
     if len(shape) not in (3, 4) or 0 in shape:
         raise ValueError(
-            f"{name}.gate must be [E, I, H] or [layers, E, I, H], with no empty axis, got {shape}"
+            f"{name}.gate must be [{axes}] or [layers, {axes}], with no empty axis, got {shape}"
         )
-    *leading, intermediate, width = shape
+    leading, (intermediate, width) = shape[:-2], shape[-2:][::step]
     if width != hidden:
-        raise ValueError(f"{name}.gate must be [E, I, H] with x's H = {hidden}, got {shape}")
+        other = "in_out" if order == "out_in" else "out_in"
+        hint = f': if it is transposed, pass layout="{other}"' if intermediate == hidden else ""
+        raise ValueError(f"{name}.gate must be [{axes}] with x's H = {hidden}, got {shape}{hint}")
     expected = {
-        "up": (intermediate, hidden),
-        "down": (hidden, intermediate),
+        "up": (intermediate, hidden)[::step],
+        "down": (hidden, intermediate)[::step],
         "gate_bias": (intermediate,),
         "up_bias": (intermediate,),
         "down_bias": (hidden,),
@@ -138,36 +145,51 @@ def _ids(ids: Any) -> jax.Array:
     return ids.astype(jnp.int32)
 
 
-def _float_or_fp8(name: str, value: Any, block: tuple[int, int]) -> jax.Array | QArray:
-    q = as_qarray(value)
-    return _float_array(name, value, "or a QArray") if q is None else _fp8(name, q, block)
+def _float_or_quantized(name: str, value: Any) -> Any:
+    """A `QArray` comes back as a constant."""
+    if (q := as_qarray(value)) is None:
+        return _float_array(name, value, "or a QArray")
+    require_whole_blocks(q, name)
+    q = jax.tree.map(jnp.asarray, q)
+    require_unsharded(q, name)
+    return lax.stop_gradient(q)
 
 
 def _float_array(name: str, value: Any, otherwise: str = "") -> jax.Array:
     _require_array(name, value)
     value = jnp.asarray(value)
-    if value.dtype not in _FLOATS:
+    if value.dtype not in formats.FLOATS:
         allowed = f"bfloat16, float16 or float32 {otherwise}".strip()
         raise TypeError(f"{name} must be {allowed}, got {value.dtype}")
     require_unsharded(value, name)
     return value
 
 
-def _fp8(name: str, q: QArray, block: tuple[int, ...]) -> QArray:
-    """`q` as a constant with one float32 scale for each block. A scale may span whole axes."""
-    block = block[-q.ndim :]
+def _fp8_tokens(x: QArray) -> QArray:
+    block = formats.ROW_BLOCKS[FP8][-x.ndim :]
     fix = f"use quantize(..., jnp.float8_e4m3fn, {block})"
-    if q.dtype != FP8 or q.zero_point is not None:
-        got = q.qtype if q.zero_point is None else "a zero point"
-        raise TypeError(f"{name} must be float8_e4m3fn with no zero point, got {got}: {fix}")
-    require_whole_blocks(q, name)
-    require_unsharded(jax.tree.map(jnp.asarray, q), name)
-    wanted = (1,) * (q.ndim - len(block)) + block
-    for extent, want, length in zip(q.block_shape, wanted, q.shape, strict=True):
+    if x.dtype != FP8 or x.zero_point is not None:
+        got = x.qtype if x.zero_point is None else "a zero point"
+        raise TypeError(f"x must be float8_e4m3fn with no zero point, got {got}: {fix}")
+    wanted = (1,) * (x.ndim - len(block)) + block
+    for extent, want, length in zip(x.block_shape, wanted, x.shape, strict=True):
         if extent != want and extent < length:
-            raise ValueError(f"{name} must be in blocks of {block}, got {q.block_shape}: {fix}")
-    scale = jnp.broadcast_to(jnp.asarray(q.scale).astype(jnp.float32), grid_shape(q.shape, block))
-    return lax.stop_gradient(QArray(jnp.asarray(q.qvalue), scale, block=block))
+            raise ValueError(f"x must be in blocks of {block}, got {x.block_shape}: {fix}")
+    return _in_float32_blocks(x, block)
+
+
+def _with_own_scales(q: QArray) -> QArray:
+    """A stack in which no scale serves two matrices, so that one can be sliced out."""
+    for axis in range(q.ndim - 2):
+        q = layout.reblocked(q, axis, 1)
+    q = layout.rebuilt(q, lambda leaf: leaf, layout.full_block(q)[-2:])
+    return _in_float32_blocks(q, FP8_BLOCK) if STORAGES["fp8"].holds(q) else q
+
+
+def _in_float32_blocks(q: QArray, block: tuple[int | None, ...]) -> QArray:
+    """For a `q` in these blocks, or with one scale for a whole axis."""
+    scale = jnp.broadcast_to(q.scale.astype(jnp.float32), grid_shape(q.shape, block))
+    return QArray(q.qvalue, scale, block=block)
 
 
 def _require_array(name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_megamoe.moe.experts import quantize_tokens
+from jax_megamoe.moe.formats import narrowed
 from jax_megamoe.moe.operands import Operands, Options, Tokens
 from jax_megamoe.runtime.axes import all_gather_bytes, count_ranks, vary_alike
 
@@ -29,8 +29,8 @@ def seen_by_this_rank(operands: Operands, options: Options) -> Operands:
     if not options.axes:
         return operands
     tokens = operands.tokens
-    if operands.experts.is_quantized and options.token_axes:
-        tokens = tokens._replace(x=quantize_tokens(tokens.x))
+    if options.token_axes:
+        tokens = tokens._replace(x=narrowed(tokens.x, options.format))
     x, ids, weights, _ = gather(tokens, options)
     rank = lax.axis_index(options.axes)
     # The shared experts must count once, so each rank applies them to its own run of tokens.

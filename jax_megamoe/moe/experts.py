@@ -4,32 +4,30 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jax_megamoe.quant import QArray, is_quantized, quantize
-
-FP8 = jnp.float8_e4m3fn
-SCALE_BLOCK = 128
-WEIGHT_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
-TOKEN_BLOCK = (1, SCALE_BLOCK)
+from jax_megamoe.moe.storage import storage_named
+from jax_megamoe.quant import as_qarray, is_quantized
 
 MATRICES = ("gate", "up", "down")
 BIASES = ("gate_bias", "up_bias", "down_bias")
+LAYOUTS = ("out_in", "in_out")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Experts:
-    """The weights of E gated MLPs, laid out as checkpoints have them. A pytree.
+    """The weights of E gated MLPs. A pytree.
 
-    The matrices are all float arrays, or all e4m3 `QArray`s in (128, 128) blocks. Every field may
-    lead with a further axis of layers, for `mega_moe(..., layer=)`.
+    The matrices are all float arrays, or all `QArray`s. Every field may lead with a further axis of
+    layers, for `mega_moe(..., layer=)`.
 
     Attributes:
         gate, up: `[E, I, H]`.
         down: `[E, H, I]`.
         gate_bias, up_bias: `[E, I]`, optional.
         down_bias: `[E, H]`, optional.
+        layout: "out_in" is the above, as checkpoints have it. "in_out" is JAX's usual `[E, H, I]`
+            for gate and up, and `[E, I, H]` for down.
 
     Example:
         >>> gate, down = jnp.ones((8, 256, 512)), jnp.ones((8, 512, 256))
@@ -43,17 +41,37 @@ class Experts:
     gate_bias: Any = None
     up_bias: Any = None
     down_bias: Any = None
+    layout: str = dataclasses.field(default="out_in", kw_only=True, metadata={"static": True})
 
-    def quantize(self) -> "Experts":
-        """These experts with e4m3 matrices. Biases, and matrices already quantised, are kept."""
-        matrices = {name: getattr(self, name) for name in MATRICES}
-        floats = {name: w for name, w in matrices.items() if not is_quantized(w)}
-        return dataclasses.replace(
-            self, **{name: quantize(w, FP8, WEIGHT_BLOCK) for name, w in floats.items()}
-        )
+    def __post_init__(self) -> None:
+        if self.layout not in LAYOUTS:
+            raise ValueError(f'layout must be "out_in" or "in_out", got {self.layout!r}')
+
+    def quantize(self, format: str = "fp8") -> "Experts":
+        """These experts in the layout "out_in", with matrices in `format`. Biases are kept.
+
+        Args:
+            format: "fp8", "mxfp4", "int4" or "int8". A matrix that is in it already is kept.
+        """
+        storage = storage_named(format)
+
+        def convert(name: str) -> Any:
+            matrix = getattr(self, name)
+            if (q := as_qarray(matrix)) is None:
+                return storage.quantize(matrix.mT if self.layout == "in_out" else matrix)
+            # The default quantises whatever is still float, and leaves the rest as it is.
+            if self.layout == "out_in" and (format == "fp8" or storage.holds(q)):
+                return matrix
+            raise TypeError(
+                f"{name} is quantised already, as {q.qtype} in blocks of {q.block_shape[-2:]} and "
+                f"the layout {self.layout!r}: dequantize it first to make it {format!r}"
+            )
+
+        return dataclasses.replace(self, **{n: convert(n) for n in MATRICES}, layout="out_in")
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the matrices are `QArray`s."""
         return is_quantized(self.gate)
 
     @property
@@ -62,16 +80,22 @@ class Experts:
 
     @property
     def intermediate(self) -> int:
-        return self.gate.shape[-2]
+        return self.gate.shape[-2 if self.layout == "out_in" else -1]
 
     @property
     def hidden(self) -> int:
-        return self.gate.shape[-1]
+        return self.gate.shape[-1 if self.layout == "out_in" else -2]
 
 
 def is_stacked(experts: Experts) -> bool:
     return experts.gate.ndim == 4
 
 
-def quantize_tokens(x: jax.Array | QArray) -> QArray:
-    return x if isinstance(x, QArray) else quantize(x, FP8, TOKEN_BLOCK)
+def matrices_of(experts: Experts) -> list[Any]:
+    return [getattr(experts, name) for name in MATRICES]
+
+
+def fields_of(experts: Experts) -> dict[str, Any]:
+    """The matrices, and those biases that are there."""
+    fields = {name: getattr(experts, name) for name in MATRICES + BIASES}
+    return {name: field for name, field in fields.items() if field is not None}

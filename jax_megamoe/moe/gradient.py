@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_megamoe.moe import collectives, grouped
-from jax_megamoe.moe.activations import Activation
-from jax_megamoe.moe.experts import Experts
+from jax_megamoe.moe.experts import MATRICES, Experts, fields_of
+from jax_megamoe.moe.formats import Format, converted, rounded
 from jax_megamoe.moe.operands import Operands, Options, Tokens
 from jax_megamoe.moe.primitive import run_moe
 from jax_megamoe.quant import QArray
@@ -27,14 +27,12 @@ class _Gradients(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def differentiable_moe(operands: Operands, options: Options) -> jax.Array:
     """`run_moe`, for operands that all vary over the same mesh axes."""
-    return run_moe(_as_computed(operands, options), options)
+    return run_moe(as_computed(operands, options.format), options)
 
 
-def _as_computed(operands: Operands, options: Options) -> Operands:
-    if not options.quantize:
-        return operands
-    shared = operands.shared and operands.shared.quantize()
-    return operands._replace(experts=operands.experts.quantize(), shared=shared)
+def as_computed(operands: Operands, format: Format) -> Operands:
+    shared = operands.shared and converted(operands.shared, format)
+    return operands._replace(experts=converted(operands.experts, format), shared=shared)
 
 
 def _forward(operands: Operands, options: Options) -> tuple[jax.Array, Operands]:
@@ -42,10 +40,10 @@ def _forward(operands: Operands, options: Options) -> tuple[jax.Array, Operands]
 
 
 def _backward(options: Options, masters: Operands, dy: jax.Array) -> tuple[Operands]:
-    computed = collectives.seen_by_this_rank(_as_computed(masters, options), options)
+    computed = collectives.seen_by_this_rank(as_computed(masters, options.format), options)
     tokens, experts, shared, layer = computed
     dy = collectives.gather(dy, options).astype(jnp.float32)
-    pull_back = functools.partial(_pull_back, dy, layer, options.activation)
+    pull_back = functools.partial(_pull_back, dy, layer, options)
 
     dx, dweights, dexperts = pull_back(tokens, experts, masters.experts)
     dshared = None
@@ -67,16 +65,16 @@ differentiable_moe.defvjp(_forward, _backward)
 def _pull_back(
     dy: jax.Array,
     layer: jax.Array,
-    activation: Activation,
+    options: Options,
     tokens: Tokens,
     experts: Experts,
     masters: Experts,
 ) -> _Gradients:
-    """Gradients through one set of experts, which are `masters` or their quantised form."""
-    x, weights = grouped.token_values(tokens.x, experts), tokens.weights.ravel()
+    """Gradients through one set of experts, which are `masters` or their narrowed form."""
+    x, weights = rounded(tokens.x, options.format.rows), tokens.weights.ravel()
     slots = grouped.SortedSlots(tokens.ids, experts.num_experts)
-    apply = functools.partial(grouped.apply_expert, activation=activation, fp8=experts.is_quantized)
-    trained = _trained_fields(masters)
+    apply = functools.partial(grouped.apply_expert, options=options)
+    trained = {name: f for name, f in fields_of(masters).items() if not isinstance(f, QArray)}
 
     def run_expert(expert_idx: jax.Array, totals: Any) -> Any:
         index = grouped.index_of(experts, layer, expert_idx)
@@ -97,17 +95,14 @@ def _pull_back(
         *dtokens, dstack = totals
         zeros = {name: jnp.zeros_like(getattr(expert, name)) for name in trained}
         *dtokens, dfields = slots.for_each_tile(expert_idx, run_tile, (*dtokens, zeros))
+        if masters.layout == "in_out":
+            dfields = {name: f.T if name in MATRICES else f for name, f in dfields.items()}
         return *dtokens, {name: dstack[name].at[index].set(dfields[name]) for name in trained}
 
     dstack = {name: jnp.zeros(field.shape, jnp.float32) for name, field in trained.items()}
     dx, dweights, dstack = slots.for_each_expert(
         run_expert, (jnp.zeros_like(x), jnp.zeros_like(weights), dstack)
     )
-    dfields = {name: dstack[name].astype(field.dtype) for name, field in trained.items()}
-    dexperts = dataclasses.replace(Experts(None, None, None), **dfields)
+    dfields: dict[str, Any] = {name: dstack[name].astype(f.dtype) for name, f in trained.items()}
+    dexperts = dataclasses.replace(Experts(None, None, None, layout=masters.layout), **dfields)
     return _Gradients(dx, dweights.reshape(tokens.weights.shape), dexperts)
-
-
-def _trained_fields(experts: Experts) -> dict[str, jax.Array]:
-    fields = {field.name: getattr(experts, field.name) for field in dataclasses.fields(experts)}
-    return {name: f for name, f in fields.items() if f is not None and not isinstance(f, QArray)}

@@ -4,18 +4,19 @@ Slots are sorted by expert, and loops visit only the experts and rows in use. So
 follow the routed rows, and one expert at a time is dequantised.
 """
 
-import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jax_megamoe.moe.activations import Activation
-from jax_megamoe.moe.experts import FP8, Experts, is_stacked, quantize_tokens
-from jax_megamoe.moe.operands import Tokens
-from jax_megamoe.quant import QArray, dequantize, formats
+from jax_megamoe.moe.experts import MATRICES, Experts, fields_of, is_stacked
+from jax_megamoe.moe.formats import rounded
+from jax_megamoe.moe.operands import Options, Tokens
+from jax_megamoe.quant import QArray, dequantize
 from jax_megamoe.runtime.axes import vary_alike, varying_axes
 
 Carry = TypeVar("Carry")
@@ -82,41 +83,36 @@ def routed_to_all(tokens: Tokens, shared: Experts) -> Tokens:
     return vary_alike(Tokens(tokens.x, ids, jnp.ones(shape, jnp.float32)))
 
 
-def token_values(x: jax.Array | QArray, experts: Experts) -> jax.Array:
-    """The float32 values that these experts multiply."""
-    x = quantize_tokens(x) if experts.is_quantized else x
-    return dequantize(x) if isinstance(x, QArray) else formats.widened(x)
-
-
 def index_of(experts: Experts, layer: jax.Array, expert_idx: jax.Array) -> tuple[jax.Array, ...]:
     return (layer, expert_idx) if is_stacked(experts) else (expert_idx,)
 
 
 def expert_values(experts: Experts, index: tuple[jax.Array, ...]) -> Experts:
-    """One expert's weights in float32."""
-
-    # XLA:CPU widens a narrow float array to slice it, so FP8 is sliced as bytes. Tying the weights
-    # to the index keeps either step from being hoisted out of the loop and done to the whole stack.
+    """One expert's weights in float32, in the layout "out_in"."""
+    # XLA:CPU widens a narrow float array to slice it, so those are sliced as integers. Tying the
+    # weights to the index keeps either step from being hoisted out of the loop.
     experts, index = lax.optimization_barrier((experts, index))
 
     def pick(leaf: jax.Array) -> jax.Array:
-        return leaf.view(jnp.uint8)[index].view(FP8) if leaf.dtype == FP8 else leaf[index]
+        bits = f"uint{jax.dtypes.itemsize_bits(leaf.dtype)}"
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(leaf, bits)[index], leaf.dtype)
 
-    def values(field: Any) -> Any:
+    def values(name: str, field: Any) -> jax.Array:
         field = jax.tree.map(pick, field)
-        return dequantize(field) if isinstance(field, QArray) else field.astype(jnp.float32)
+        field = dequantize(field) if isinstance(field, QArray) else field.astype(jnp.float32)
+        return field.T if name in MATRICES and experts.layout == "in_out" else field
 
-    fields = [getattr(experts, field.name) for field in dataclasses.fields(experts)]
-    return Experts(*(None if field is None else values(field) for field in fields))
+    fields: dict[str, Any] = {name: values(name, f) for name, f in fields_of(experts).items()}
+    return Experts(**fields)
 
 
-def apply_expert(rows: jax.Array, expert: Experts, activation: Activation, fp8: bool) -> jax.Array:
-    """Gate, up, activation and down in float32. Derivatives take FP8's roundings as identities."""
+def apply_expert(rows: jax.Array, expert: Experts, options: Options) -> jax.Array:
+    """Gate, up, activation and down in float32. Derivatives take the roundings as identities."""
     gate = _project(rows, expert.gate, expert.gate_bias)
-    inner = activation(gate, _project(rows, expert.up, expert.up_bias))
-    if not fp8:
-        return _project(inner, expert.down, expert.down_bias)
-    return _round_to_bf16(_project(_round_to_fp8(inner), expert.down, expert.down_bias))
+    intermediate = options.activation(gate, _project(rows, expert.up, expert.up_bias))
+    intermediate = _straight_through(intermediate, options.format.rows)
+    result = _project(intermediate, expert.down, expert.down_bias)
+    return _straight_through(result, options.format.results)
 
 
 def _project(rows: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -124,11 +120,9 @@ def _project(rows: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.
     return product if bias is None else product + bias[None]
 
 
-def _straight_through(rounding: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    rounded = jax.custom_jvp(rounding)
-    rounded.defjvp(lambda values, tangents: (rounding(values[0]), tangents[0]))
-    return rounded
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _straight_through(rows: jax.Array, dtype: np.dtype) -> jax.Array:
+    return rounded(rows, dtype)
 
 
-_round_to_fp8 = _straight_through(lambda v: dequantize(quantize_tokens(v)))
-_round_to_bf16 = _straight_through(lambda v: lax.reduce_precision(v, 8, 7))
+_straight_through.defjvp(lambda dtype, values, tangents: (rounded(values[0], dtype), tangents[0]))

@@ -7,6 +7,7 @@ import jax
 
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import Experts
+from jax_megamoe.moe.formats import Format
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime.axes import Axes
 from jax_megamoe.runtime.tuning import Tuning
@@ -23,7 +24,7 @@ class Tokens(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Quantised operands have a float32 scale for every block, and biases are float32."""
+    """Each quantised matrix has scales of its own, and biases are float32."""
 
     tokens: Tokens
     experts: Experts
@@ -36,16 +37,16 @@ class Options:
     """The static part of a call.
 
     Attributes:
+        format: Of the routed and the shared experts alike.
         axes: The axes over which the experts are sharded.
         token_axes: Those of `axes` over which the tokens are sharded too.
-        quantize: Whether float experts are quantised inside the call.
     """
 
+    format: Format
     activation: Activation
     out_dtype: Any
     implementation: str | None
     tuning: Tuning
-    quantize: bool = False
     axes: Axes = ()
     token_axes: Axes = ()
     workspace: PeerWorkspace | None = None

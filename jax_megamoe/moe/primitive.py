@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_megamoe.moe import kernels, reference
+from jax_megamoe.moe import kernel, reference
 from jax_megamoe.moe.collectives import through_collectives
 from jax_megamoe.moe.operands import Operands, Options
 from jax_megamoe.runtime import choice
+from jax_megamoe.runtime.backends import BACKENDS
 from jax_megamoe.runtime.primitive import define_primitive
 from jax_megamoe.runtime.workspace import check_capacity
 
@@ -34,7 +35,7 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
     chosen = choice.choose(
         "mega_moe", options.implementation, platform, _refusal(operands, options)
     )
-    if options.workspace is not None and chosen not in kernels.SM90:
+    if options.workspace is not None and not BACKENDS[chosen].reaches_peers:
         return through_collectives(functools.partial(_compute, chosen), operands, options)
     return _compute(chosen, operands, options)
 
@@ -42,11 +43,11 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
 def _compute(implementation: str, operands: Operands, options: Options) -> jax.Array:
     if implementation == "reference":
         return reference.forward(operands, options)
-    return kernels.moe_call(implementation, operands, options).run()[0]
+    return kernel.moe_call(implementation, operands, options).run()["y"]
 
 
 def _refusal(operands: Operands, options: Options) -> choice.Refusal:
-    return functools.partial(kernels.refusal, operands=operands, options=options)
+    return functools.partial(kernel.refusal, operands=operands, options=options)
 
 
 def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:

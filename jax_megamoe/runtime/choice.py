@@ -7,8 +7,9 @@ from collections.abc import Callable
 import jax
 
 from jax_megamoe.runtime import native
+from jax_megamoe.runtime.backends import BACKENDS, NATIVE, Backend
 
-IMPLEMENTATIONS = ("cuda", "cpu", "reference", "interpret")
+IMPLEMENTATIONS = tuple(BACKENDS)
 
 Refusal = Callable[[str], str | None]
 """Given a native implementation, says why it does not support a call, or `None` if it does."""
@@ -23,35 +24,33 @@ def check_name(implementation: str | None) -> None:
 
 def check_supported(implementation: str | None, refusal: Refusal) -> None:
     """Raises at trace time if a named implementation could not run this call on any machine."""
-    if implementation in native.PLATFORMS:
+    if implementation in NATIVE:
         _raise_if(implementation, refusal(implementation))
 
 
 def choose(op: str, requested: str | None, platform: str, refusal: Refusal) -> str:
     """The implementation that runs `op` on `platform`: `requested`, or the fastest that can."""
-    if requested == "reference":
-        return requested
     if requested is not None:
-        _raise_if(requested, why_not_here(requested, platform) or refusal(requested))
+        if requested in NATIVE:
+            _raise_if(requested, why_not_here(requested, platform) or refusal(requested))
         return requested
-    if platform not in native.PLATFORMS.values():
-        return "reference"
-    # Each platform's tuned implementation bears its name.
-    reason = why_not_here(platform, platform) or refusal(platform)
-    if reason is None:
-        return platform
-    if platform == "cuda":
-        _warn_once(f"{op} falls back to its slow reference on this GPU: {reason}")
+    for name, backend in BACKENDS.items():
+        if backend.platform != platform or not backend.by_default:
+            continue
+        if (reason := why_not_here(name, platform) or refusal(name)) is None:
+            return name
+        if platform != "cpu":
+            _warn_once(f"{op} falls back to its slow reference on this GPU: {reason}")
     return "reference"
 
 
 def why_not_here(implementation: str, platform: str) -> str | None:
     """Why this machine cannot run a native implementation on `platform`, or `None` if it can."""
-    needed = native.PLATFORMS[implementation]
-    if platform != needed:
-        return f"it runs on {needed} devices, and this call is on {platform}"
+    backend = BACKENDS[implementation]
+    if platform != backend.platform:
+        return f"it runs on {backend.platform} devices, and this call is on {platform}"
     reason = native.why_unavailable(implementation)
-    return reason or (_why_not_these_gpus() if implementation == "cuda" else None)
+    return reason or (_why_not_these_gpus(backend) if backend.compute_capability else None)
 
 
 def default_platform() -> str:
@@ -66,14 +65,14 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
-def _why_not_these_gpus() -> str | None:
+def _why_not_these_gpus(backend: Backend) -> str | None:
     # With no GPU at all, the call is being lowered ahead of time for another machine.
-    module = native.load("cuda")
+    module = native.load(backend.name)
     for device in cuda_devices():
-        if device.compute_capability != "9.0":
+        if device.compute_capability != backend.compute_capability:
             return (
-                f"it needs a Hopper GPU (compute capability 9.0), and {device.device_kind} "
-                f"has {device.compute_capability}"
+                f"it needs a Hopper GPU (compute capability {backend.compute_capability}), and "
+                f"{device.device_kind} has {device.compute_capability}"
             )
         built, driver = module.runtime_version // 1000, module.driver_version() // 1000
         if driver < built:

@@ -11,41 +11,105 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jax_megamoe.runtime import axes, native
+from jax_megamoe.runtime import axes, configs, native
+from jax_megamoe.runtime.backends import BACKENDS
+from jax_megamoe.runtime.configs import Config
+from jax_megamoe.runtime.workspace import PeerWorkspace
+
+_SCRATCH_ROW = 1024  # Scratch comes in rows, so that no axis is huge.
+
+
+class Refused(NotImplementedError):
+    """A kernel does not take a call. The message says why, and calls the kernel "it"."""
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelCall:
-    """What a handler in ffi/bindings reads, in the order in which it reads it.
+    """What a handler in ffi/bindings reads, each by its name.
 
     With `peer_axes`, the kernel checks its place along them against its rank in the workspace.
     """
 
     implementation: str
     op: str
-    operands: Sequence[jax.Array | None]
-    results: Sequence[jax.ShapeDtypeStruct]
+    operands: dict[str, jax.Array]
+    results: dict[str, jax.ShapeDtypeStruct]
     attributes: dict[str, int | float | str]
+    workspace: PeerWorkspace | None = None
     peer_axes: axes.Axes = ()
 
-    def run(self, virtual_ranks: int = 1) -> list[jax.Array]:
-        native.load(self.implementation)
-        # Handlers take an empty array for an absent operand.
-        operands = [jnp.zeros(0, jnp.float32) if x is None else x for x in self.operands]
-        if self.peer_axes:
-            operands.append(lax.axis_index(self.peer_axes))
-        attributes = self.attributes | {
-            "virtual_ranks": virtual_ranks,
-            "ends_with_axis_index": int(bool(self.peer_axes)),
-        }
-        call = functools.partial(
-            jax.ffi.ffi_call(native.target(self.implementation, self.op), list(self.results)),
-            **jax.tree.map(_as_attribute, attributes),
+    def configs(self) -> list[Config]:
+        """Those that can run this call, by the handler's own checks. Raises `Refused` for none."""
+        workspace = self.workspace if BACKENDS[self.implementation].reaches_peers else None
+        plan = getattr(native.load(self.implementation), f"plan_{self.op}")
+        attributes = self.attributes | {"num_peers": workspace.num_ranks if workspace else 0}
+        try:
+            found = plan(_shapes(self.operands), _shapes(self.results), attributes)
+        except ValueError as error:
+            raise Refused(str(error)) from None
+        if workspace and (reason := workspace.memory.refusal()):
+            raise Refused(reason)
+        return [Config(**fields) for fields in found]
+
+    def configured(self, name: str, cost: Callable[[Config], Any]) -> "KernelCall":
+        """This call with a config, as `configs.choose` picks it, and with its scratch."""
+        name = name if BACKENDS[self.implementation].takes_tuning else "auto"
+        config = configs.choose(self.op, self.configs(), name, cost)
+        rows = -(-config.scratch_bytes // _SCRATCH_ROW)
+        scratch = jax.ShapeDtypeStruct((rows, _SCRATCH_ROW), jnp.uint8)
+        return dataclasses.replace(
+            self,
+            results=self.results | {"scratch": scratch},
+            attributes=self.attributes | {"config": config.name},
         )
-        if self.peer_axes and native.PLATFORMS[self.implementation] == "cuda":
-            call = _apart_from_collectives(call, self.peer_axes)
-        results = [_in_memory_of_its_own(result) for result in call(*axes.vary_alike(operands))]
-        return axes.vary_alike(results, also=axes.varying_axes(operands))
+
+    def run(self) -> dict[str, jax.Array]:
+        return run_on_virtual_ranks([self])[0]
+
+
+def refusal(make_call: Callable[[Any], KernelCall], operands: Any) -> str | None:
+    """Why `make_call(operands)` cannot run, or `None` if it can. Only shapes are looked at."""
+
+    def plan(operands: Any) -> None:
+        make_call(operands).configs()
+
+    try:
+        jax.eval_shape(
+            plan, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+        )
+    except Refused as error:
+        return error.args[0]
+    return None
+
+
+def run_on_virtual_ranks(calls: Sequence[KernelCall]) -> list[dict[str, jax.Array]]:
+    """Runs one call for each rank of a workspace on one device, each on its own share of the SMs.
+
+    With several, this exercises the peer protocol on a machine with a single GPU.
+    """
+    first = calls[0]
+    native.load(first.implementation)
+    names = list(first.operands)
+    operands = [call.operands[name] for call in calls for name in names]
+    if first.peer_axes:
+        names.append("axis_index")
+        operands.append(lax.axis_index(first.peer_axes))
+    attributes = first.attributes | {
+        "operands": " ".join(names),
+        "results": " ".join(first.results),
+        "virtual_ranks": len(calls),
+        "workspace": first.workspace.memory.id if first.workspace else 0,
+    }
+    shapes = [call.results[name] for call in calls for name in first.results]
+    run: Callable[..., Any] = functools.partial(
+        jax.ffi.ffi_call(native.target(first.implementation, first.op), shapes),
+        **jax.tree.map(_as_attribute, attributes),
+    )
+    if first.peer_axes and BACKENDS[first.implementation].platform == "cuda":
+        run = _apart_from_collectives(run, first.peer_axes)
+    results = [_in_memory_of_its_own(result) for result in run(*axes.vary_alike(operands))]
+    in_turn = iter(axes.vary_alike(results, also=axes.varying_axes(operands)))
+    return [{name: next(in_turn) for name in first.results} for _ in calls]
 
 
 def _in_memory_of_its_own(result: jax.Array) -> jax.Array:
@@ -70,22 +134,8 @@ def _apart_from_collectives(call: Callable[..., Any], peer_axes: axes.Axes) -> C
     return set_xla_metadata(inlineable="false")(as_a_collective)
 
 
-def run_on_virtual_ranks(calls: Sequence[KernelCall]) -> list[list[jax.Array]]:
-    """Runs one call for each rank of a workspace on one device, each on its own share of the SMs.
-
-    This exercises the peer protocol on a machine with a single GPU. Returns each call's results.
-    """
-    operands = [operand for call in calls for operand in call.operands]
-    results = [result for call in calls for result in call.results]
-    flat = dataclasses.replace(calls[0], operands=operands, results=results).run(len(calls))
-    each = len(calls[0].results)
-    return [flat[start : start + each] for start in range(0, len(flat), each)]
-
-
-def scratch(nbytes: int) -> jax.ShapeDtypeStruct:
-    """A result that gives a kernel `nbytes` of XLA's memory, in rows so that no axis is huge."""
-    row = 1024
-    return jax.ShapeDtypeStruct((-(-nbytes // row), row), jnp.uint8)
+def _shapes(arrays: dict[str, Any]) -> dict[str, tuple[str, tuple[int, ...]]]:
+    return {name: (np.dtype(array.dtype).name, array.shape) for name, array in arrays.items()}
 
 
 def _as_attribute(value: int | float | str) -> np.generic | str:

@@ -9,8 +9,7 @@ from types import ModuleType
 
 import jax
 
-PLATFORMS = {"cuda": "cuda", "cpu": "cpu", "interpret": "cpu"}
-"""The JAX platform on which each native implementation runs."""
+from jax_megamoe.runtime.backends import NATIVE
 
 _XLA_PLATFORMS = {"cuda": "CUDA", "cpu": "cpu"}
 _loading = threading.Lock()
@@ -55,7 +54,7 @@ def _register(implementation: str) -> str | None:
             f"{running[0]}.{running[1]}; reinstall jax_megamoe, or upgrade jax"
         )
 
-    platform = _XLA_PLATFORMS[PLATFORMS[implementation]]
+    platform = _XLA_PLATFORMS[NATIVE[implementation]]
     if module.types:
         jax.devices()  # A backend that starts later would take the handlers ahead of their types.
     for name, registration in module.types.items():

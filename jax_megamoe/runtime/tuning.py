@@ -12,7 +12,7 @@ class Tuning:
     """Choices that change a kernel's speed and memory, never its result.
 
     Attributes:
-        variant: A name from the native module's `variants[op]`, or "auto" to choose by shape.
+        variant: One of `configs.names`, which then runs or raises; "auto" chooses by shape.
         band: How many row tiles take turns on one tile of weights. 0 chooses by shape.
         lead: How many bands gate-and-up runs ahead of down. -1 chooses by shape.
         scratch_budget: Bytes of scratch above which the MoE takes its tokens in chunks.
@@ -22,7 +22,7 @@ class Tuning:
     variant: str = "auto"
     band: int = 0
     lead: int = -1
-    scratch_budget: int = 7 << 29  # 3.5 GiB
+    scratch_budget: int = 3 << 30
     spread: int = 1
 
 

@@ -42,8 +42,8 @@ FAULTS = {
         "idx * (32 >> 4)", "idx * ((PLANTED ? 16 : 32) >> 4)", WRONG
     ),
     "a wrong swizzle in the epilogue": Fault(
-        "pieces[turn] = *staged<hw::Bytes16>(row_in_turn(turn),",
-        "pieces[turn] = *staged<hw::Bytes16>(row_in_turn(turn), (PLANTED * 16) ^",
+        "vectors[turn] = *staged<hw::Bytes16>(row_in_turn(turn),",
+        "vectors[turn] = *staged<hw::Bytes16>(row_in_turn(turn), (PLANTED * 16) ^",
         WRONG,
     ),
     "a wait for one row too few": Fault(
@@ -52,8 +52,8 @@ FAULTS = {
         "race",
     ),
     "a wait for one tile too few": Fault(
-        "tile.row_tile, gate_up_tiles",
-        "tile.row_tile, gate_up_tiles - PLANTED",
+        "schedule().gate_up_tiles(row_tile)",
+        "schedule().gate_up_tiles(row_tile) - PLANTED",
         "race|no proxy fence",
     ),
     "a counter that stops one short": Fault(
@@ -94,7 +94,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    kernels = [kernel for kernel in planting.kernels() if "moe" in kernel.parent.name]
+    kernels = [kernel for kernel in planting.kernels() if kernel.stem == "block_fp8"]
     texts = planting.sources(kernels)
     for number, (name, fault) in enumerate(FAULTS.items(), 1):
         assert any(fault.sound in text for text in texts.values()), f"no line is left for: {name}"

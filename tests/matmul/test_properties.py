@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import number_formats as nf
 from support.matmul_cases import BF16, F16, F32, FORMATS, HIF8, INT8, Case, Quantized
 
-from jax_megamoe.runtime import interpreter, native
+from jax_megamoe.runtime import interpreter
 from jax_megamoe.runtime.tuning import tuned
 
 quantized = st.builds(
@@ -49,8 +49,6 @@ def cases(draw, ranks, scatters):
 
 @pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.long)])
 def test_any_call_matches_float64(examples):
-    variants = st.sampled_from(["auto", *native.load("interpret").variants["matmul"]])
-
     @settings(
         max_examples=examples,
         derandomize=True,
@@ -66,7 +64,10 @@ def test_any_call_matches_float64(examples):
         implementation = data.draw(st.sampled_from(["interpret"] * 3 + ["reference"]))
         schedule = data.draw(st.tuples(st.integers(0, 99), st.integers(1, 4), st.integers(0, 8)))
         with (
-            tuned(variant=data.draw(variants), band=data.draw(st.integers(0, 3))),
+            tuned(
+                variant=data.draw(st.sampled_from(["auto", *case.variants()])),
+                band=data.draw(st.integers(0, 3)),
+            ),
             interpreter.schedule(*schedule),
         ):
             got = case.reduce(implementation, fused, scatter_axis, wire_dtype=wire, out_dtype=out)

@@ -14,7 +14,7 @@ from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
 from jax_megamoe.matmul import api, kernel
-from jax_megamoe.runtime import interpreter, native
+from jax_megamoe.runtime import configs, interpreter
 from jax_megamoe.runtime.tuning import tuned
 
 on_hopper = pytest.mark.parametrize("implementation", SM90)
@@ -22,13 +22,22 @@ VARIANTS = ["small", "medium", "large", "large_multicast"]
 
 
 def test_the_variants_are_all_tested():
-    assert native.load("interpret").variants["matmul"] == VARIANTS
+    assert configs.names("interpret", "matmul") == VARIANTS
+
+
+def test_a_named_variant_runs_or_raises():
+    case = Case.random("int8 weights per tensor", 8, 64, 64)
+    with (
+        tuned(variant="large"),
+        pytest.raises(ValueError, match=r"'large' .* has small, medium\b(?!,)"),
+    ):
+        case.matmul("interpret")
 
 
 def assert_variants_agree(case, implementation, out_dtype):
     """Each variant under a schedule and an order of tiles of its own."""
     results = []
-    for seed, variant in enumerate(VARIANTS):
+    for seed, variant in enumerate(case.variants()):
         with tuned(variant=variant, band=seed), interpreter.schedule(3 - seed, 2 + seed % 2):
             results.append(np.asarray(case.matmul(implementation, out_dtype=out_dtype)))
     case.assert_matches(results[0], implementation)
@@ -119,7 +128,7 @@ def test_other_refusals():
     x, huge = np.ones((16, 16), BF16), jax.ShapeDtypeStruct((2**28 + 1, 16), BF16)
     with pytest.raises(NotImplementedError, match="no CPU kernel"):
         mm.matmul(x, x, implementation="cpu")
-    with pytest.raises(NotImplementedError, match=r"m up to 2\*\*28"):
+    with pytest.raises(NotImplementedError, match="up to 268435456 rows"):
         jax.eval_shape(lambda huge: mm.matmul(huge, x, implementation="interpret"), huge)
     with pytest.raises(NotImplementedError, match="leave workspace out to scatter columns"):
         Case(np.ones((2, 32), BF16), np.ones((32, 16), BF16), ranks=2).reduce("interpret", True, 1)
@@ -157,19 +166,19 @@ def test_float32_on_a_gpu_warns_and_takes_the_reference():
 @pytest.mark.parametrize(
     ("operands", "attributes", "message"),
     [
-        ({1: np.ones((16, 128), nf.E4M3)}, {}, "x and w differ in k"),
-        ({1: np.ones((16, 256), np.int8)}, {}, "no kernel multiplies float8_e4m3fn by int8"),
-        ({3: np.ones((2, 2), F32)}, {}, r"group scales must be float32\[2,4\]"),
-        ({8: np.ones((3, 16), F32)}, {}, r"addend must be float32\[2,16\]"),
-        ({9: np.ones(16, F32)}, {}, "need a workspace"),
+        ({"w": np.ones((16, 128), nf.E4M3)}, {}, "x and w differ in k"),
+        ({"w": np.ones((16, 256), np.int8)}, {}, "no kernel multiplies float8_e4m3fn by int8"),
+        ({"x.group_scales": np.ones((2, 2), F32)}, {}, r"group_scales must be float32\[2,4\]"),
+        ({"addend": np.ones((3, 16), F32)}, {}, r"addend must be float32\[2,16\]"),
+        ({"bias": np.ones(16, F32)}, {}, "need a workspace"),
         ({}, {"w_group": 192}, "power of two from 128, got 192"),
-        ({}, {"variant": "huge"}, "no variant 'huge'"),
+        ({}, {"config": "huge"}, "no config 'huge'"),
     ],
 )
 def test_the_handler_checks_a_direct_call(operands, attributes, message):
     case = Case.random("e4m3 in blocks", 2, 256, 16, transpose_w=True)
     call = kernel.matmul_call("interpret", *api.prepare(case.x, case.w, True, None, None, None))
-    changed = [operands.get(i, operand) for i, operand in enumerate(call.operands)]
+    changed = call.operands | operands
     call = dataclasses.replace(call, operands=changed, attributes=call.attributes | attributes)
     with pytest.raises(Exception, match=message):
         jax.block_until_ready(call.run())

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.implementations import make_mesh
-from support.moe_cases import float_experts, fp8_experts, random_case, stack
+from support.moe_cases import FP8_FORMAT, float_experts, fp8_experts, random_case, stack
 
 import jax_megamoe as mm
-from jax_megamoe.moe import kernels
+from jax_megamoe.moe import kernel
 from jax_megamoe.moe.operands import Operands, Options, Tokens
-from jax_megamoe.runtime import native, tuning
+from jax_megamoe.runtime import tuning
 
 FP8 = jnp.float8_e4m3fn
 
@@ -52,11 +52,6 @@ BAD_CALLS = [
         r"experts.down must be \(8, 256, 128\)",
     ),
     (
-        lambda: {"experts": experts_with(gate=mm.quantize(floats().gate, FP8, (1, None)))},
-        ValueError,
-        r"experts.gate must be in blocks of \(128, 128\)",
-    ),
-    (
         lambda: {"experts": experts_with(down_bias=np.ones((8, 128)))},
         ValueError,
         r"experts.down_bias must be \(8, 256\)",
@@ -74,7 +69,7 @@ BAD_CALLS = [
     (lambda: {"activation": jax.nn.silu}, TypeError, "activation must be SwiGLU"),
     (lambda: {"activation": mm.SwiGLU(limit=-1)}, ValueError, "limit must be finite and above 0"),
     (lambda: {"activation": mm.SiTU(jnp.ones(()))}, TypeError, "gate_beta must be a Python number"),
-    (lambda: {"compute_dtype": jnp.bfloat16}, ValueError, "compute_dtype must be None or"),
+    (lambda: {"compute_dtype": jnp.int32}, ValueError, "compute_dtype must be None or"),
     (lambda: {"implementation": "gpu"}, ValueError, "implementation must be None or one of"),
     (
         lambda: {"num_experts": 16},
@@ -101,10 +96,21 @@ def test_forward_mode_raises():
         jax.jvp(lambda x: mm.mega_moe(x, *others), (x,), (x,))
 
 
-@pytest.mark.parametrize("name", kernels.LIMITS)
-def test_python_and_the_kernels_agree_on_each_limit(name):
-    limit = kernels.LIMITS[name]
-    at_limit = dict.fromkeys(kernels.LIMITS, 64) | {"top_k": 1, "shared experts": 1, name: limit}
+LIMITS = {
+    "tokens": 1 << 24,
+    "hidden": 1 << 16,
+    "top_k": 32,
+    "experts": 1024,
+    "intermediate": 1 << 16,
+    "shared experts": 8,
+    "shared intermediate": 1 << 16,
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_the_limits_are_those_of_the_manual(name):
+    limit = LIMITS[name]
+    at_limit = dict.fromkeys(LIMITS, 64) | {"top_k": 1, "shared experts": 1, name: limit}
     beyond = at_limit | {name: limit + (64 if limit == 1 << 16 else 1)}
 
     def trace(tokens, hidden, top_k, experts, intermediate, shared, shared_intermediate):
@@ -120,11 +126,8 @@ def test_python_and_the_kernels_agree_on_each_limit(name):
         return jax.eval_shape(call)
 
     assert trace(*at_limit.values()).shape == (at_limit["tokens"], at_limit["hidden"])
-    assert native.load("cpu").moe_scratch_bytes(*at_limit.values()) > 0
     with pytest.raises(NotImplementedError, match=f"at most {limit} for {name}"):
         trace(*beyond.values())
-    with pytest.raises(ValueError, match=f"to {limit}"):
-        native.load("cpu").moe_scratch_bytes(*beyond.values())
 
 
 def test_sharded_operands_outside_shard_map():
@@ -148,34 +151,33 @@ def test_replicated_operands_under_an_explicit_mesh(implementation):
     case.check(y, implementation)
 
 
-def with_operand(index, value):
-    def change(call):
-        return dataclasses.replace(
-            call, operands=[*call.operands[:index], value, *call.operands[index + 1 :]]
-        )
-
-    return change
+def with_operand(name, value):
+    return lambda call: dataclasses.replace(call, operands=call.operands | {name: value})
 
 
 def with_little_scratch(call):
-    return dataclasses.replace(call, results=[call.results[0], jax.ShapeDtypeStruct((1,), "uint8")])
+    little = {"scratch": jax.ShapeDtypeStruct((1,), "uint8")}
+    return dataclasses.replace(call, results=call.results | little)
 
 
 @pytest.mark.parametrize("implementation", ["cpu", "interpret"])
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (with_operand(2, np.zeros((23, 2), np.int32)), r"topk_ids must be int32\[24,2\]"),
-        (with_operand(7, np.ones((8, 1, 2), np.float32)), r"scale must be float32\[8,2,2\]"),
-        (with_operand(0, np.zeros((24, 256), FP8)), "the scale of x must be"),
-        (lambda call: dataclasses.replace(call, operands=call.operands[:9]), "no buffer for up"),
+        (with_operand("topk_ids", np.zeros((23, 2), np.int32)), r"topk_ids must be int32\[24,2\]"),
+        (
+            with_operand("gate.scale", np.ones((8, 1, 2), np.float32)),
+            r"scale must be float32\[8,2,2\]",
+        ),
+        (with_operand("x", np.zeros((24, 256), FP8)), "no operand x.scale"),
+        (with_operand("gate_bais", np.zeros((8, 256), np.float32)), "no use for .* gate_bais"),
         (with_little_scratch, "scratch"),
     ],
 )
 def test_handlers_protect_memory_when_called_directly(implementation, change, message):
     case = random_case()
     operands = Operands(Tokens(*case.args[:3]), case.experts, None, np.int32(0))
-    options = Options(mm.SwiGLU(), jnp.bfloat16, implementation, tuning.current())
-    call = change(kernels.moe_call(implementation, operands, options))
+    options = Options(FP8_FORMAT, mm.SwiGLU(), jnp.bfloat16, implementation, tuning.current())
+    call = change(kernel.moe_call(implementation, operands, options))
     with pytest.raises(Exception, match=f"jax_megamoe: .*{message}"):
         jax.block_until_ready(call.run())

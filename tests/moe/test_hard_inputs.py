@@ -9,6 +9,7 @@ import pytest
 from support import oracle
 from support.implementations import ALL, NATIVE
 from support.moe_cases import fp8_experts, random_case, to_numpy
+from support.moe_formats import in_every_format
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
@@ -17,12 +18,12 @@ everywhere = pytest.mark.parametrize("implementation", ALL)
 FP8 = jnp.float8_e4m3fn
 
 
-@everywhere
+@in_every_format(quick=1)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "intermediate"), [(140, 384, 256), (8, 128, 4224), (8, 8192, 256)]
 )
-def test_unusual_widths(implementation, tokens, hidden, intermediate):
-    case = random_case(tokens, hidden, intermediate, experts=2, top_k=1)
+def test_unusual_widths(implementation, form, tokens, hidden, intermediate):
+    case = form.case(tokens, hidden, intermediate, experts=2, top_k=1)
     case.check(case.run(implementation), implementation)
 
 
@@ -32,43 +33,44 @@ def test_a_transposed_grid_of_scales_is_refused():
         mm.QArray(gate.qvalue, gate.scale.transpose(0, 2, 1), block=(128, 128))
 
 
-@everywhere
-def test_column_major_arrays(implementation):
-    case = random_case()
+@in_every_format()
+def test_column_major_arrays(implementation, form):
+    case = form.case()
     x, experts = jax.tree.map(np.asfortranarray, (case.x, case.experts))
     assert_same_bits(case.but(x=x, experts=experts).run(implementation), case.run(implementation))
 
 
-@everywhere
-def test_zero_and_tiny_scales_weights_and_tokens(implementation):
-    case = random_case()
+@in_every_format(where=lambda form: isinstance(form.weights, str))
+def test_zero_and_tiny_scales_weights_and_tokens(implementation, form):
+    case = form.case()
     case = case.but(experts=to_numpy(case.experts))
-    case.experts.gate.scale[0::2, 0, 0] = case.experts.down.scale[1::2, 1, 0] = 0
-    case.experts.up.scale[1::2, 1, 1] = case.experts.down.scale[0::2, 0, 1] = 1e-20
+    least = 2.0**-127 if form.weights == "mxfp4" else 0
+    case.experts.gate.scale[0::2, 0, 0] = case.experts.down.scale[1::2, 1, 0] = least
+    case.experts.up.scale[1::2, 1, -1] = case.experts.down.scale[0::2, 0, -1] = 1e-20
     case.weights[3, 0] = case.weights[4] = case.x[5] = case.x[6, :128] = 0
     y = case.run(implementation)
     case.check(y, implementation)
     assert not y[[4, 5]].any()
 
 
-@everywhere
-def test_tokens_a_million_times_apart(implementation):
-    case = random_case(2, experts=2, top_k=1).but(ids=np.array([[0], [1]], np.int32))
+@in_every_format(where=lambda form: jnp.float16 not in (form.x_dtype, form.compute_dtype))
+def test_tokens_a_million_times_apart(implementation, form):
+    case = form.case(2, experts=2, top_k=1).but(ids=np.array([[0], [1]], np.int32))
     case.x[0] *= 1e3
     case.x[1] *= 1e-3
     case.check(case.run(implementation), implementation)
 
 
-@everywhere
-def test_every_slot_picks_one_expert(implementation):
-    case = random_case(100, top_k=4)
+@in_every_format()
+def test_every_slot_picks_one_expert(implementation, form):
+    case = form.case(100, top_k=4)
     case.ids[:] = 0
     case.check(case.run(implementation), implementation)
 
 
-@everywhere
-def test_ids_that_name_no_expert_are_skipped(implementation):
-    case = random_case()
+@in_every_format()
+def test_ids_that_name_no_expert_are_skipped(implementation, form):
+    case = form.case()
     case.ids[:4, 0] = [-1, 8, 2**31 - 1, -(2**31)]
     case.ids[4] = [-1, 8]
     y = case.run(implementation)
@@ -86,25 +88,31 @@ def test_wide_ids_do_not_wrap_onto_an_expert(dtype):
     assert_same_bits(case.but(ids=ids).run(None), case.run(None))
 
 
-@everywhere
-def test_nan_in_what_is_skipped_changes_nothing(implementation):
-    case = random_case()
+@in_every_format()
+def test_nan_in_what_is_skipped_changes_nothing(implementation, form):
+    case = form.case()
     case.ids[case.ids == 3] = case.ids[0] = case.ids[1, 1] = -1
     clean = case.run(implementation)
     case = case.but(experts=to_numpy(case.experts))
     case.x[0] = case.weights[case.ids < 0] = np.nan
-    case.experts.gate.qvalue[3] = case.experts.down.scale[3] = np.nan
+    for leaf in jax.tree.leaves(case.experts):
+        leaf[3] = 1 if leaf.dtype in (jnp.int8, jnp.int4, jnp.float4_e2m1fn) else np.nan
     assert_same_bits(case.run(implementation), clean)
 
 
-@everywhere
+@in_every_format(quick=1)
 @pytest.mark.parametrize("activation", [mm.SwiGLU(), mm.SwiGLU(10), mm.SiTU()])
-def test_a_token_that_is_not_finite_spoils_only_itself(implementation, activation):
-    case = random_case().but(activation=activation)
+def test_a_token_that_is_not_finite_spoils_only_itself(implementation, form, activation):
+    case = form.case().but(activation=activation)
     clean = case.run(implementation)
     case.x[[2, 9, 11], [0, 255, 130]] = [np.nan, np.inf, -np.inf]
     y = case.run(implementation)
-    assert not np.isfinite(y[[2, 9, 11]].astype(float)).any()
+    has_scales = oracle.rows_of(case.x, case.experts, case.compute_dtype) in (
+        "float8_e4m3fn",
+        "int8",
+    )
+    may_cap_infinity = isinstance(activation, mm.SiTU) and not has_scales
+    assert not np.isfinite(y[[2] if may_cap_infinity else [2, 9, 11]].astype(float)).any()
     assert_same_bits(np.delete(y, [2, 9, 11], 0), np.delete(clean, [2, 9, 11], 0))
 
 
@@ -126,36 +134,36 @@ def test_the_formula_at_and_beyond_the_limit(implementation):
     np.testing.assert_allclose(y, np.repeat(expected, 128).reshape(5, 128), rtol=2**-8)
 
 
-@everywhere
-def test_padding_rows_add_no_bias(implementation):
-    case = random_case(bias=True)
+@in_every_format()
+def test_padding_rows_add_no_bias(implementation, form):
+    case = form.case(bias=True)
     case.ids[1:] = -1
     y = case.run(implementation)
     case.check(y, implementation)
     assert y[0].any() and not y[1:].any()
 
 
-@everywhere
-def test_no_tokens_one_token_and_no_slots(implementation):
-    assert random_case(0).run(implementation).shape == (0, 256)
-    one = random_case(1)
+@in_every_format()
+def test_no_tokens_one_token_and_no_slots(implementation, form):
+    assert form.case(0).run(implementation).shape == (0, 256)
+    one = form.case(1)
     one.check(one.run(implementation), implementation)
-    only_shared = random_case(1, top_k=0).but(shared=fp8_experts(1, 256, 256))
+    only_shared = form.case(1, top_k=0).but(shared=form.experts(1, 256, 256))
     only_shared.check(only_shared.run(implementation), implementation)
 
 
-@everywhere
-def test_rows_on_either_side_of_each_tile_size(implementation):
+@in_every_format()
+def test_rows_on_either_side_of_each_tile_size(implementation, form):
     counts = [size + extra for size in (4, 8, 16, 64, 128, 256) for extra in (-1, 0, 1)]
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
-    case = random_case(len(ids) // 4, 128, 128, len(counts), 4).but(ids=ids.reshape(-1, 4))
+    case = form.case(len(ids) // 4, 128, 128, len(counts), 4).but(ids=ids.reshape(-1, 4))
     case.check(case.run(implementation), implementation)
 
 
-@pytest.mark.parametrize("implementation", NATIVE)
-def test_new_weights_in_the_same_place_give_a_new_result(implementation):
+@in_every_format(NATIVE)
+def test_new_weights_in_the_same_place_give_a_new_result(implementation, form):
     for seed in (0, 1):
-        case = random_case().but(experts=fp8_experts(8, 256, 256, seed=seed))
+        case = form.case().but(experts=form.experts(8, 256, 256, seed=seed))
         case.check(case.run(implementation), implementation)
 
 

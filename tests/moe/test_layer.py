@@ -1,19 +1,22 @@
 """The layer's features, on every implementation, against the float64 oracle."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import oracle, tolerance
 from support.implementations import ALL, NATIVE
-from support.moe_cases import float_experts, fp8_experts, random_case, stack
+from support.moe_cases import float_experts, random_case, stack
+from support.moe_formats import in_every_format
 
 import jax_megamoe as mm
 
 everywhere = pytest.mark.parametrize("implementation", ALL)
 
 
-@everywhere
+@in_every_format(quick=1)
 @pytest.mark.parametrize(
     ("tokens", "hidden", "intermediate", "experts", "top_k"),
     [
@@ -24,8 +27,8 @@ everywhere = pytest.mark.parametrize("implementation", ALL)
         (40, 64, 64, 1024, 3),
     ],
 )
-def test_matches_the_oracle(implementation, tokens, hidden, intermediate, experts, top_k):
-    case = random_case(tokens, hidden, intermediate, experts, top_k)
+def test_matches_the_oracle(implementation, form, tokens, hidden, intermediate, experts, top_k):
+    case = form.case(tokens, hidden, intermediate, experts, top_k)
     case.check(case.run(implementation), implementation)
 
 
@@ -67,25 +70,25 @@ def test_a_token_may_have_no_leading_axis(implementation):
     tolerance.assert_same_bits(y, case.run(implementation)[3])
 
 
-@everywhere
+@in_every_format(quick=1)
 @pytest.mark.parametrize("activation", [mm.SwiGLU(1.5, 1.702, 1), mm.GeGLU(), mm.SiTU(1.5, 2)])
-def test_activations_with_biases_and_edge_blocks(implementation, activation):
-    case = random_case(hidden=192, intermediate=320, bias=True).but(activation=activation)
+def test_activations_with_biases_and_edge_blocks(implementation, form, activation):
+    case = form.case(hidden=192, intermediate=320, bias=True).but(activation=activation)
     case.check(case.run(implementation), implementation)
 
 
-@everywhere
-def test_one_bias_without_the_others(implementation):
-    case = random_case(bias=True)
-    gate, up, down, _, up_bias, _ = vars(case.experts).values()
-    case = case.but(experts=mm.Experts(gate, up, down, up_bias=up_bias.astype(jnp.bfloat16)))
+@in_every_format()
+def test_one_bias_without_the_others(implementation, form):
+    case = form.case(bias=True)
+    biases = {"gate_bias": None, "up_bias": case.experts.up_bias.astype(jnp.bfloat16)}
+    case = case.but(experts=dataclasses.replace(case.experts, **biases, down_bias=None))
     case.check(case.run(implementation), implementation)
 
 
-@everywhere
+@in_every_format()
 @pytest.mark.parametrize(("count", "intermediate"), [(1, 448), (3, 64)])
-def test_shared_experts_of_another_width(implementation, count, intermediate):
-    case = random_case(70).but(shared=fp8_experts(count, 256, intermediate, bias=True))
+def test_shared_experts_of_another_width(implementation, form, count, intermediate):
+    case = form.case(70).but(shared=form.experts(count, 256, intermediate, bias=True))
     case.ids[5] = -1
     case.check(case.run(implementation), implementation)
 
@@ -103,11 +106,11 @@ def test_compute_dtype_quantises_inside_the_call(implementation):
     case.check(case.run(implementation), implementation)
 
 
-@everywhere
-def test_layer_indexes_stacked_experts(implementation):
-    routed = [fp8_experts(4, 192, 64, bias=True, seed=seed) for seed in range(3)]
-    shared = [fp8_experts(1, 192, 128, seed=seed) for seed in range(3)]
-    case = random_case(24, 192, 64, 4)
+@in_every_format()
+def test_layer_indexes_stacked_experts(implementation, form):
+    routed = [form.experts(4, 192, 64, bias=True, seed=seed) for seed in range(3)]
+    shared = [form.experts(1, 192, 128, seed=seed) for seed in range(3)]
+    case = form.case(24, 192, 64, 4)
     stacked = case.but(experts=stack(routed), shared=stack(shared))
     # A traced index wraps and clamps.
     for layer, meant in [(1, 1), (-1, 2), (jnp.int32(-3), 0), (jnp.int32(7), 2)]:
@@ -115,10 +118,10 @@ def test_layer_indexes_stacked_experts(implementation):
         case.but(experts=routed[meant], shared=shared[meant]).check(y, implementation)
 
 
-@pytest.mark.parametrize("implementation", NATIVE)
-def test_one_shared_expert_may_serve_all_layers(implementation):
-    routed = [fp8_experts(4, 192, 64, bias=True, seed=seed) for seed in range(3)]
-    case = random_case(24, 192, 64, 4).but(experts=routed[2], shared=fp8_experts(1, 192, 128))
+@in_every_format(NATIVE)
+def test_one_shared_expert_may_serve_all_layers(implementation, form):
+    routed = [form.experts(4, 192, 64, bias=True, seed=seed) for seed in range(3)]
+    case = form.case(24, 192, 64, 4).but(experts=routed[2], shared=form.experts(1, 192, 128))
     case.check(case.but(experts=stack(routed)).run(implementation, layer=2), implementation)
 
 
@@ -140,9 +143,9 @@ def test_other_forms_of_scale(implementation, form):
     random_case().but(experts=mm.Experts(*map(in_full, matrices))).check(y, implementation)
 
 
-@pytest.mark.parametrize("implementation", NATIVE)
-def test_a_token_does_not_depend_on_its_batch(implementation):
-    case = random_case(300, experts=4, bias=True).but(shared=fp8_experts(1, 256, 64))
+@in_every_format(NATIVE)
+def test_a_token_does_not_depend_on_its_batch(implementation, form):
+    case = form.case(300, experts=4, bias=True).but(shared=form.experts(1, 256, 64))
     whole = case.run(implementation)
     for rows in (slice(0, 300), slice(7, 8), slice(100, 140), slice(None, None, -1)):
         part = case.but(x=case.x[rows], ids=case.ids[rows], weights=case.weights[rows])

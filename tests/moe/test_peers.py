@@ -195,7 +195,9 @@ def requested_bytes(text):
 def test_the_cuda_lowering_holds_our_call_and_no_collective():
     text, _ = lower_v4_pro(8, with_workspace=True)
     assert text.count("@jax_megamoe_moe_cuda") == 1
-    assert not re.search("all_gather|all_reduce|reduce_scatter|all_to_all|collective", text)
+    assert not re.search("all_gather|all_reduce|reduce_scatter|all_to_all", text)
+    to_itself = str([[rank, rank] for rank in range(8)])
+    assert re.findall(r"source_target_pairs = dense<(.*?)>", text) == [to_itself]
 
 
 @pytest.mark.parametrize("with_workspace", [True, False], ids=["peers", "collectives"])

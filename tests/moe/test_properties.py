@@ -10,19 +10,20 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import tolerance
+from support import oracle, tolerance
 from support.implementations import CUDA, make_mesh
 from support.moe_cases import float_experts, fp8_experts, random_case, to_numpy
+from support.moe_formats import FORMS, Form
 from support.sharded_moe import run_sharded
 
 import jax_megamoe as mm
-from jax_megamoe.runtime import interpreter, native
+from jax_megamoe.runtime import interpreter
 from jax_megamoe.runtime.tuning import tuned
 
 widths = st.integers(1, 7).map(lambda n: 64 * n)
 tunings = st.fixed_dictionaries(
     {
-        "variant": st.sampled_from(["auto", *native.load("interpret").variants["moe"]]),
+        "variant": st.sampled_from(["auto", "small", "large"]),
         "band": st.integers(0, 5),
         "lead": st.integers(-1, 3),
         "scratch_budget": st.sampled_from([1 << 30, 1 << 20]),
@@ -38,24 +39,28 @@ schedules = st.fixed_dictionaries(
 
 
 @st.composite
-def cases(draw, ranks=1):
+def cases(draw, implementation, ranks=1):
+    form = draw(st.sampled_from([form for form in FORMS.values() if form.runs_on(implementation)]))
     hidden, bias = draw(widths), draw(st.booleans())
     count, top_k = ranks * draw(st.integers(1, max(12 // ranks, 2))), draw(st.integers(1, 6))
     tokens = ranks * draw(st.integers(1, 200 // ranks))
-    dtype = draw(st.sampled_from([jnp.bfloat16, jnp.float16, jnp.float32]))
+    # Where compute_dtype or the weights settle the rows, x may be anything.
+    any_x = form.compute_dtype is not None or form.weights == "fp8"
+    dtypes = [jnp.bfloat16, jnp.float16, jnp.float32] if any_x else [form.x_dtype]
+    dtype = draw(st.sampled_from(dtypes))
     seed = draw(st.integers(0, 1000))
-    case = random_case(
-        tokens, hidden, draw(widths), count, top_k, dtype=dtype, bias=bias, seed=seed
-    )
+    case = form.case(tokens, hidden, draw(widths), count, top_k, dtype=dtype, bias=bias, seed=seed)
 
     # From even to very skewed, with ids on both sides of the valid ones.
     rng = np.random.default_rng(seed)
     odds = rng.dirichlet(np.full(count + 2, draw(st.sampled_from([0.1, 1, 100]))))
     case.ids[:] = rng.choice(count + 2, case.ids.shape, p=odds) - 1
-    if draw(st.booleans()):
+    if oracle.rows_of(case.x, case.experts, case.compute_dtype) == "float8_e4m3fn" and draw(
+        st.booleans()
+    ):
         case.x = to_numpy(mm.quantize(case.x, jnp.float8_e4m3fn, (1, 128)))
     if num_shared := draw(st.integers(0, 2)):
-        case.shared = fp8_experts(num_shared, hidden, draw(widths), bias=not bias, seed=1)
+        case.shared = form.experts(num_shared, hidden, draw(widths), bias=not bias, seed=1)
     case.activation = draw(
         st.sampled_from([mm.SwiGLU(), mm.SwiGLU(2, 1.7, 1), mm.GeGLU(), mm.SiTU()])
     )
@@ -81,13 +86,14 @@ def hold(count, property_, *strategies):
         property_(*drawn)
         float_experts.cache_clear()
         fp8_experts.cache_clear()
+        Form.experts.cache_clear()
 
     check()
 
 
 @examples(4, 60)
 def test_the_reference_is_right(count):
-    hold(count, lambda case: case.check(case.run("reference"), "reference"), cases())
+    hold(count, lambda case: case.check(case.run("reference"), "reference"), cases("reference"))
 
 
 @examples(10, 200)
@@ -102,7 +108,14 @@ def test_kernels_are_right_and_ignore_the_rest_of_the_batch(implementation, coun
             again = case.but(x=x, ids=ids, weights=weights).run(implementation)
         tolerance.assert_same_bits(again, y[rows])
 
-    hold(count, property_, cases(), tunings, schedules, st.randoms(use_true_random=True))
+    hold(
+        count,
+        property_,
+        cases(implementation),
+        tunings,
+        schedules,
+        st.randoms(use_true_random=True),
+    )
 
 
 @examples(6, 120)
@@ -116,7 +129,9 @@ def test_any_number_of_peers_gives_the_bits_of_one_rank(count):
             y = run_sharded(case, mesh, workspace=workspace, implementation="interpret")
         tolerance.assert_same_bits(y, case.run("interpret"))
 
-    layouts = st.integers(1, 8).flatmap(lambda ranks: st.tuples(st.just(ranks), cases(ranks)))
+    layouts = st.integers(1, 8).flatmap(
+        lambda ranks: st.tuples(st.just(ranks), cases("interpret", ranks))
+    )
     hold(count, property_, layouts, tunings, schedules)
 
 
@@ -125,6 +140,7 @@ def test_one_changed_operand_is_refused_by_name_or_still_makes_sense(count):
     case = random_case(4, 64, 64, 2).but(experts=float_experts(2, 64, 64, bias=True))
     operands = dict(zip(["x", "topk_ids", "topk_weights"], case.args, strict=False))
     fields = dataclasses.asdict(case.experts)
+    del fields["layout"]
 
     def property_(name, shape, dtype):
         changed = operands | fields | {name: np.zeros(shape, dtype)}

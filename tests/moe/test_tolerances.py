@@ -40,7 +40,8 @@ def test_slots_that_are_truncated_fail_though_the_result_is_float32(monkeypatch)
         return Bounded.exactly(truncated(matrix.value.astype(np.float32)))
 
     with monkeypatch.context() as patch:
-        patch.setattr(oracle, "FP8", oracle.FP8._replace(slots=truncate))
+        roundings = oracle.ROUNDINGS["float8_e4m3fn"]._replace(slots=truncate)
+        patch.setitem(oracle.ROUNDINGS, "float8_e4m3fn", roundings)
         y = case.expected().astype(np.float32)
     for name in tolerance.FP8:
         with pytest.raises(AssertionError, match=r"out of bounds|biased"):

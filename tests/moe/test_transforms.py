@@ -159,5 +159,5 @@ def test_a_named_implementation_runs_or_says_why_not():
     case = random_case()
     with pytest.raises(NotImplementedError, match="runs on cuda devices, and this call is on cpu"):
         case.run("cuda")
-    with pytest.raises(NotImplementedError, match=r"needs FP8 experts; call experts.quantize\(\)"):
-        jax.eval_shape(layer_on("cpu"), *case.args[:3], float_experts(8, 256, 256))
+    with pytest.raises(NotImplementedError, match="no kernel for float32 weights"):
+        jax.eval_shape(layer_on("interpret"), *case.args[:3], float_experts(8, 256, 256))

@@ -8,11 +8,11 @@ import pytest
 from jax import P
 from jax.sharding import AxisType, Mesh
 from support.implementations import SM90, devices_for, make_mesh
-from support.moe_cases import random_case
+from support.moe_cases import FP8_FORMAT, random_case
 from support.sharded_moe import run_sharded, sharded_layer
 
 import jax_megamoe as mm
-from jax_megamoe.moe import kernels
+from jax_megamoe.moe import kernel
 from jax_megamoe.moe.operands import Operands, Options, Tokens
 from jax_megamoe.runtime import kernel_call, native, peer_memory, tuning
 
@@ -152,13 +152,15 @@ def test_ranks_that_make_different_calls_are_told_so():
     request = peer_memory.Request(shaped.nbytes, tuple(shaped.capacity.values()), 60.0)
     memory = peer_memory.connect_virtual("interpret", devices_for("cpu")[0], 2, request)
     workspace = mm.PeerWorkspace("moe", {"ep": 2}, ("ep",), shaped.capacity, shaped.nbytes, memory)
-    options = Options(mm.SwiGLU(), jnp.float32, "interpret", tuning.current(), workspace=workspace)
+    options = Options(
+        FP8_FORMAT, mm.SwiGLU(), jnp.float32, "interpret", tuning.current(), workspace=workspace
+    )
     calls = [
-        kernels.moe_call(
+        kernel.moe_call(
             "interpret", Operands(Tokens(*c.args[:3]), c.experts, None, jnp.int32(0)), options
         )
         for c in (random_case(5), random_case(6))
     ]
-    assert all(jnp.isnan(y).all() for y, _ in kernel_call.run_on_virtual_ranks(calls))
+    assert all(jnp.isnan(results["y"]).all() for results in kernel_call.run_on_virtual_ranks(calls))
     with pytest.raises(RuntimeError, match=r"rank \d made another call"):
         workspace.check()

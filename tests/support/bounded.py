@@ -17,11 +17,13 @@ class Arithmetic(NamedTuple):
         accumulator: Of a sum of products, against its size plus the root of their squares.
         elementwise: Of an activation, a product or a short sum.
         division: Of the quotient that is rounded to a code, beyond float32's own rounding.
+        rounds_weights: Whether quantised weights are decoded into the dtype of 16-bit rows.
     """
 
     accumulator: float = 0.0
     elementwise: float = 0.0
     division: float = 0.0
+    rounds_weights: bool = False
 
 
 @dataclasses.dataclass

@@ -73,6 +73,7 @@ class Step:
 class Program:
     def __init__(self, compiled):
         self.temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
+        self.argument_bytes = compiled.memory_analysis().argument_size_in_bytes
         self._computations, entry = _parse(compiled.as_text())
         self.steps = list(self._walk(entry, 1, (), ()))
 

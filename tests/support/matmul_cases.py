@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_megamoe as mm
+from jax_megamoe.matmul import api, kernel
 from support import number_formats as nf
 from support.implementations import SM90, devices_for, make_mesh
 from support.tolerance import unit_roundoff
@@ -149,6 +150,11 @@ class Case:
         )
         operands = jax.device_put((self.x, self.w, self.bias), devices_for(implementation)[0])
         return jax.jit(lambda x, w, bias: call(x, w, bias=bias))(*operands)
+
+    def variants(self):
+        """The names of the Hopper configs that take these operands."""
+        call = api.prepare(self.x, self.w, self.transpose_w, None, None, None)
+        return [config.name for config in kernel.matmul_call("interpret", *call).configs()]
 
     def mesh(self, implementation):
         return make_mesh(implementation, (self.ranks,), ("tp",), AxisType.Auto)

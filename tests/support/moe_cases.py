@@ -8,8 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_megamoe as mm
+from jax_megamoe.moe.formats import Format
 from support import oracle, tolerance
 from support.bounded import Bounded
+
+FP8_FORMAT = Format(np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e4m3fn))
+"""Of `random_case`, for tests that make a kernel's call themselves."""
 
 
 @functools.cache
@@ -69,15 +73,18 @@ class Case:
         return self.oracle().result().value
 
     def check(self, y, implementation, *, partial_sums=0):
-        """Holds y to `tolerance.FP8[implementation]`: its elements, its tokens and its bias.
+        """Holds y to the implementation's tolerance: its elements, its tokens and its bias.
 
         `partial_sums` is the number of ranks whose results XLA's collectives add in y's dtype.
         """
-        y, allowed = np.asarray(y), tolerance.FP8[implementation]
+        stacks = [stack for stack in (self.experts, self.shared) if stack is not None]
+        every = [oracle.rows_of(self.x, stack, self.compute_dtype) for stack in stacks]
+        rows = max(every, key=lambda rows: tolerance.worst_token(0, rows))
+        y, allowed = np.asarray(y), tolerance.of(implementation, rows)
         roundoff = tolerance.unit_roundoff(y.dtype)
         expected = self.oracle(arithmetic=allowed.arithmetic).result(partial_sums * roundoff)
         noise = roundoff / 2 * np.sqrt(1 + partial_sums)
-        worst = tolerance.worst_token(self.experts.intermediate)
+        worst = np.hypot(tolerance.worst_token(self.experts.intermediate, rows), 2 * noise)
         tolerance.assert_elements_within(y, expected)
         tolerance.assert_tokens_close(y, expected.value, (np.hypot(allowed.median, noise), worst))
         tolerance.assert_unbiased(y, expected.value, allowed.bias, noise)

@@ -9,10 +9,6 @@ import numpy as np
 
 from support.bounded import Arithmetic, Bounded, apply, product
 
-# The 127 non-negative e4m3 values, from the format's definition.
-_E4M3 = np.array([(m / 8 + (e > 0)) * 2.0 ** (max(e, 1) - 7) for e in range(16) for m in range(8)])
-_E4M3 = _E4M3[:-1]
-
 
 def round_to_e4m3(v):
     """Nearest, ties to even, saturating."""
@@ -23,6 +19,15 @@ def round_to_e4m3(v):
 def round_to_bf16(v):
     fraction, exponent = np.frexp(v)
     return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+
+
+def round_to_f16(v):
+    with np.errstate(over="ignore"):
+        return v.astype(np.float16).astype(float)
+
+
+def round_to_int8(v):
+    return np.clip(np.rint(v), -127, 127)
 
 
 def fake_quantize(matrix, arithmetic, block=(1, 128), rounding=round_to_e4m3, largest=448):
@@ -52,14 +57,21 @@ def fake_quantize_rows(rows):
     return fake_quantize(matrix, Arithmetic()).value.reshape(rows.shape)
 
 
-def values(array, block_rows=128, index=()):
-    """A float array, or e4m3 codes times their block scales, as float64."""
+@np.errstate(invalid="ignore")
+def values(array, index=()):
+    """A float array, or codes less their zero points times their scales, as float64."""
     if not hasattr(array, "qvalue"):
         return np.asarray(array)[index].astype(float)
-    codes = np.asarray(array.qvalue)[index].view(np.uint8)
-    decoded = np.append(_E4M3, np.nan)[codes & 127] * np.where(codes & 128, -1, 1)
-    scale = np.asarray(array.scale)[index].astype(float).repeat(block_rows, -2).repeat(128, -1)
-    return decoded * scale[..., : codes.shape[-2], : codes.shape[-1]]
+    codes = np.asarray(array.qvalue)[index].astype(float)
+
+    def spread(grid):
+        grid = np.broadcast_to(grid, array.shape[:-2] + grid.shape[-2:])[index].astype(float)
+        for axis in (-2, -1):
+            grid = grid.take(np.arange(codes.shape[axis]) // array.block_shape[axis], axis)
+        return grid
+
+    offsets = 0 if array.zero_point is None else spread(np.asarray(array.zero_point))
+    return (codes - offsets) * spread(np.asarray(array.scale))
 
 
 def _sigmoid(v):
@@ -92,24 +104,55 @@ def _kept(matrix, arithmetic):
     return matrix
 
 
-def _to_bf16(matrix, arithmetic):
-    return matrix.rounded(round_to_bf16)
+def _to(rounding):
+    return lambda matrix, arithmetic: matrix.rounded(rounding)
+
+
+def _decoded_to(rounding, underflow=0.0):
+    """Hopper's tensor cores take a weight, which is a code times a scale, in the rows' dtype."""
+
+    def decode(matrix, arithmetic):
+        if not arithmetic.rounds_weights:
+            return matrix
+        return Bounded(matrix.value, 2**-15 * abs(matrix.value) + underflow).rounded(rounding)
+
+    return decode
 
 
 class Roundings(NamedTuple):
-    """What a format does to float weights, to tokens and intermediates, and to a slot's result."""
+    """What a format does to float weights, to quantised ones, to rows, and to a slot's result."""
 
-    weights: Callable = _kept
+    masters: Callable = _kept
+    codes: Callable = _kept
     rows: Callable = _kept
     slots: Callable = _kept
 
 
-FLOAT = Roundings()
-FP8 = Roundings(functools.partial(fake_quantize, block=(128, 128)), fake_quantize, _to_bf16)
+_BF16, _F16 = _to(round_to_bf16), _to(round_to_f16)
+ROUNDINGS = {
+    "float32": Roundings(),
+    "bfloat16": Roundings(_BF16, _decoded_to(round_to_bf16), _BF16, _BF16),
+    "float16": Roundings(_F16, _decoded_to(round_to_f16, 2**-22), _F16, _F16),
+    "float8_e4m3fn": Roundings(
+        functools.partial(fake_quantize, block=(128, 128)), _kept, fake_quantize, _BF16
+    ),
+    "int8": Roundings(
+        rows=functools.partial(fake_quantize, rounding=round_to_int8, largest=127), slots=_BF16
+    ),
+}
+"""By the dtype of the rows."""
 
 
-def roundings_of(experts, compute_dtype):
-    return FP8 if hasattr(experts.gate, "qvalue") or compute_dtype is not None else FLOAT
+def rows_of(x, experts, compute_dtype):
+    """The name of the rows' dtype."""
+    if compute_dtype is not None:
+        return np.dtype(compute_dtype).name
+    tokens, gate = "bfloat16" if hasattr(x, "qvalue") else x.dtype.name, experts.gate
+    if not hasattr(gate, "qvalue"):
+        return tokens if gate.dtype.name == tokens else "float32"
+    sizes = zip(gate.block_shape[-2:], gate.shape[-2:], strict=True)
+    in_blocks = all(extent == 128 or extent >= length for extent, length in sizes)
+    return "float8_e4m3fn" if gate.dtype.name == "float8_e4m3fn" and in_blocks else tokens
 
 
 class _Pass:
@@ -118,7 +161,7 @@ class _Pass:
     def __init__(self, layer, experts, e, tokens):
         self.experts, self.e, self.arithmetic = experts, e, layer.arithmetic
         self.activation = functools.partial(activate, layer.activation)
-        self.roundings = roundings = roundings_of(experts, layer.compute_dtype)
+        self.roundings = roundings = ROUNDINGS[rows_of(layer.x, experts, layer.compute_dtype)]
         self.matrices = {name: self._matrix(name) for name in ("gate", "up", "down")}
         self.rows = roundings.rows(tokens, self.arithmetic)
         self.gate, self.up = self._project(self.rows, "gate"), self._project(self.rows, "up")
@@ -136,14 +179,17 @@ class _Pass:
         fields, ones = {}, Bounded.exactly(np.ones(len(dresult.value)))
         sides = {"gate": (dgate, self.rows), "up": (dup, self.rows), "down": (dresult, self.inner)}
         for name, (doutput, inputs) in sides.items():
-            fields |= {name: times(doutput.T, inputs), f"{name}_bias": times(ones, doutput)}
+            matrix = times(doutput.T, inputs)
+            fields[name] = matrix.T if self.experts.layout == "in_out" else matrix
+            fields[f"{name}_bias"] = times(ones, doutput)
         return times(dgate, self.matrices["gate"]) + times(dup, self.matrices["up"]), fields
 
     def _matrix(self, name):
         stored = getattr(self.experts, name)
         matrix = Bounded.exactly(values(stored, index=self.e))
-        is_float = not hasattr(stored, "qvalue")
-        return self.roundings.weights(matrix, self.arithmetic) if is_float else matrix
+        matrix = matrix.T if self.experts.layout == "in_out" else matrix
+        rounding = self.roundings.codes if hasattr(stored, "qvalue") else self.roundings.masters
+        return rounding(matrix, self.arithmetic)
 
     def _project(self, rows, name):
         result = product(rows, self.matrices[name].T, self.arithmetic)
@@ -197,7 +243,7 @@ class Layer:
 
     def _passes(self):
         """Each expert's tokens, slots, weights and pass. Shared experts have no slots."""
-        x = Bounded.exactly(values(self.x, block_rows=1))
+        x = Bounded.exactly(values(self.x))
         weights = Bounded.exactly(values(self.weights)).widened(self.arithmetic.elementwise)
         for e in range(self.experts.gate.shape[0]):
             tokens, slots = np.nonzero(np.asarray(self.ids) == e)
@@ -211,10 +257,10 @@ class Layer:
 
 def _zero_fields(experts):
     fields = {} if experts is None else vars(experts)
-    floats = {name: f for name, f in fields.items() if f is not None and not hasattr(f, "qvalue")}
+    floats = {name: f for name, f in fields.items() if hasattr(f, "astype")}
     return {name: Bounded.zeros(field.shape) for name, field in floats.items()}
 
 
 def moe(*args, **options):
-    """FP8's steps for quantised experts, and the exact layer for float ones."""
+    """The layer with its format's roundings, and no others."""
     return Layer(*args, **options).result().value

@@ -35,5 +35,6 @@ def sharded_layer(mesh, axis_name="ep", tokens=None, check_vma=True, body=None, 
 
 
 def run_sharded(case, mesh, axis_name="ep", **options):
-    layer = sharded_layer(mesh, axis_name, activation=case.activation, **options)
+    options |= {"activation": case.activation, "compute_dtype": case.compute_dtype}
+    layer = sharded_layer(mesh, axis_name, **options)
     return jax.block_until_ready(layer(*case.args, case.shared))

@@ -44,14 +44,36 @@ FP8 = {
 }
 
 
+# With other rows Hopper accumulates in float32. The figures are for 16-bit ones.
+_OTHERS = {
+    "reference": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
+    "cpu": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
+    "interpret": Tolerance(_FLOAT32._replace(rounds_weights=True), median=1e-3, bias=2e-5),
+    "cuda": Tolerance(_GPU._replace(rounds_weights=True), median=2e-3, bias=1e-4),
+    "reference on a GPU": Tolerance(_GPU, median=2e-3, bias=1e-4),
+}
+
+UNROUNDED = {"float32": 1e-5, "bfloat16": 0.01, "float16": 0.01, "int8": 0.05}
+"""The worst token against float64 on the dequantised weights, with no rounding of rows."""
+
+
+def of(implementation, rows):
+    if rows == "float8_e4m3fn":
+        return FP8[implementation]
+    allowed = _OTHERS[implementation]
+    return allowed._replace(median=2e-6, bias=1e-6) if rows == "float32" else allowed
+
+
 def reference_on(platform):
     """The key in `FP8` of jnp code, which is the reference and every backward pass."""
     return "reference on a GPU" if platform == "cuda" else "reference"
 
 
-def worst_token(intermediate):
+def worst_token(intermediate, rows="float8_e4m3fn"):
     """Any implementation may round a large intermediate that lies between two codes either way."""
-    return 0.08 if intermediate < 256 else 0.05
+    if rows == "float8_e4m3fn":
+        return 0.08 if intermediate < 256 else 0.05
+    return {"float32": 1e-5, "bfloat16": 6e-3, "float16": 1e-3, "int8": 0.015}[rows]
 
 
 def unit_roundoff(dtype):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import P, ShapeDtypeStruct, lax
 from support import h100
+from support.moe_formats import FORMS
 
 import jax_megamoe as mm
 from jax_megamoe.runtime import kernel_call
@@ -84,6 +85,52 @@ def test_a_scan_over_the_layer_index_copies_no_expert():
     model = functools.partial(through_layers, mm.mega_moe)
     program = h100.compile_for_one(model, *tokens(128), experts(LAYERS, EXPERTS))
     assert_only_our_kernels(program, LAYERS)
+
+
+ON_HOPPER = [name for name, form in FORMS.items() if form.on_hopper]
+
+
+def in_format(name, leading, intermediate=INTERMEDIATE):
+    form = FORMS[name]
+
+    def make():
+        gate = jnp.zeros((*leading, intermediate, HIDDEN), jnp.bfloat16)
+        if isinstance(form.weights, str):
+            return mm.Experts(gate, gate, gate.mT).quantize(form.weights)
+        gate = (gate if form.layout == "out_in" else gate.mT).astype(form.weights)
+        return mm.Experts(gate, gate, gate.mT, layout=form.layout)
+
+    return jax.eval_shape(make)
+
+
+@pytest.mark.parametrize("name", ON_HOPPER)
+def test_no_format_is_copied_or_widened(name):
+    form, (x, *routing) = FORMS[name], tokens(128)
+    layer = functools.partial(mm.mega_moe, compute_dtype=form.compute_dtype)
+    stack = in_format(name, (LAYERS, EXPERTS))
+    model = functools.partial(through_layers, layer)
+    program = h100.compile_for_one(model, x.update(dtype=form.x_dtype), *routing, stack)
+    assert_only_our_kernels(program, LAYERS, 8 * MIB)
+    bits = {"fp8": 8.01, "mxfp4": 4.25, "int4": 4.5, "int8": 8.02}.get(form.weights, 16)
+    assert program.argument_bytes <= 3 * LAYERS * EXPERTS * MATRIX * bits / 8 + 4 * MIB
+
+
+@pytest.mark.parametrize("with_workspace", [False, True], ids=["collectives", "peers"])
+@pytest.mark.parametrize("name", ["fp8", "bf16", "fp8 by bf16", "int4", "mxfp4 by e4m3"])
+def test_v4_pro_on_eight_ranks_takes_under_5_gib(name, with_workspace):
+    sizes = {"max_tokens": 8192, "hidden": HIDDEN, "top_k": 6}
+    workspace = mm.PeerWorkspace.for_moe(h100.mesh(8).abstract_mesh, "ranks", **sizes)
+    options = {"axis_name": "ranks", "workspace": workspace if with_workspace else None}
+
+    def layer(x, ids, weights, routed, shared):
+        own = {"shared": shared, "compute_dtype": FORMS[name].compute_dtype}
+        return mm.mega_moe(x, ids[:, :6], weights[:, :6], routed, **options, **own)
+
+    stacks = in_format(name, (384,), 3072), in_format(name, (1,), 3072)
+    specs = {"in_specs": (RANKS, RANKS, RANKS, RANKS, P()), "out_specs": RANKS}
+    program = h100.compile_for_eight(layer, *tokens(8 * 8192), *stacks, **specs)
+    assert program.kernel_calls == 1
+    assert program.temporary_bytes + with_workspace * workspace.nbytes <= 5 << 30
 
 
 def test_a_scan_over_the_weights_copies_one_layer_at_most():

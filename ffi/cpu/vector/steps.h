@@ -12,11 +12,12 @@ WeightBlock weight_block(const Projection& matrix, Tile tile, int columns, int d
   const int64_t expert_idx = tile.group->expert_idx;
   const int64_t first_column = expert_idx * columns + tile.block_idx * kScaleBlock;
   const int64_t scale_row = expert_idx * ceil_div(columns, kScaleBlock) + tile.block_idx;
-  return {.codes = matrix.codes + first_column * depth,
-          .scales = matrix.scales + scale_row * ceil_div(depth, kScaleBlock),
-          .bias = matrix.bias ? matrix.bias + first_column : nullptr,
-          .columns = block_width(columns, tile.block_idx),
-          .depth = depth};
+  return {
+      .codes = static_cast<const uint8_t*>(matrix.codes) + first_column * depth,
+      .scales = static_cast<const float*>(matrix.scales) + scale_row * ceil_div(depth, kScaleBlock),
+      .bias = matrix.bias ? matrix.bias + first_column : nullptr,
+      .columns = block_width(columns, tile.block_idx),
+      .depth = depth};
 }
 
 float block_scale(const float* values, int width) {

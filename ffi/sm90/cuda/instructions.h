@@ -195,7 +195,7 @@ DEVICE void wgmma_wait() {
   cute::warpgroup_wait<kPending>();
 }
 
-// Stops the compiler from moving uses of an accumulator across a fence or a wait.
+// Stops the compiler from moving uses of a wgmma's registers across a fence or a wait.
 template <class T, int kValues>
 DEVICE void pin(T (&values)[kValues]) {
   using Register = std::conditional_t<std::is_same_v<T, float>, float, uint32_t>;
@@ -214,6 +214,20 @@ DEVICE void wgmma(Accumulator<kA> (&d)[kValues], uint64_t a, uint64_t b, bool ac
   using Register = std::remove_extent_t<typename Op::CRegisters>;
   [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
     Op::fma(a, b, reinterpret_cast<Register&>(d[kIdx])...,
+            accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kValues>{});
+}
+
+// The same with a in registers, which must not change until a wait covers this wgmma. A thread
+// holds 4 bytes of each half of the depth, for each of its two rows: a[2 * half + row].
+template <Dtype kType, int kValues>
+DEVICE void wgmma_from_registers(float (&d)[kValues], const uint32_t (&a)[4], uint64_t b,
+                                 bool accumulate) {
+  namespace gmma = cute::SM90::GMMA;
+  using Tile = cute::Shape<cute::_64, cute::Int<2 * kValues>, cute::Int<32 / bytes_of(kType)>>;
+  using Op = decltype(gmma::rs_op_selector<CuteType<kType>, CuteType<kType>, float, Tile>());
+  [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
+    Op::fma(a[0], a[1], a[2], a[3], b, d[kIdx]...,
             accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }(std::make_integer_sequence<int, kValues>{});
 }
@@ -306,6 +320,9 @@ DEVICE uint64_t now_ns() { return ptx::get_sreg_globaltimer(); }
 
 // Arithmetic
 
+// Of a power of two.
+DEVICE int log2(int value) { return __ffs(value) - 1; }
+
 // fmaxf and fminf would drop a NaN.
 DEVICE float max_nan(float a, float b) {
   float result;
@@ -343,16 +360,43 @@ DEVICE uint32_t pack_f16(float first, float second) {
 }
 DEVICE float f16_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 
-// a - b, for each of two f16 or bf16 values.
-template <Dtype kType>
-DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  using Pair = std::conditional_t<kType == Dtype::kF16, __half2, __nv_bfloat162>;
-  return bit_cast<uint32_t>(__hsub2(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+DEVICE Vector<float, 2> unpack_e4m3(uint16_t pair) {
+  const float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+  return {both.x, both.y};
 }
 
-// Bytes 2 * pair and 2 * pair + 1 of a word, each under `high` in a half of the result.
-DEVICE uint32_t spread_bytes(uint32_t word, int pair, uint8_t high) {
-  return __byte_perm(word, high, pair ? 0x4342 : 0x4140);
+// Arithmetic on each of two f16 or bf16 values, subnormal ones included.
+template <Dtype kType>
+DEVICE auto as_pair(uint32_t bits) {
+  return bit_cast<std::conditional_t<kType == Dtype::kF16, __half2, __nv_bfloat162>>(bits);
+}
+template <Dtype kType>
+DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(__hsub2_rn(as_pair<kType>(a), as_pair<kType>(b)));
+}
+template <Dtype kType>
+DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(__hmul2_rn(as_pair<kType>(a), as_pair<kType>(b)));
+}
+template <Dtype kType>
+DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return bit_cast<uint32_t>(__hfma2(as_pair<kType>(a), as_pair<kType>(b), as_pair<kType>(c)));
+}
+
+// (value & mask) ^ flips. With two constants, the compiler would make that two instructions.
+DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flips) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, (0xf0 & 0xcc) ^ 0xaa;"
+      : "=r"(result)
+      : "r"(value), "r"(mask), "r"(flips));
+  return result;
+}
+
+// Each of the four low hex digits of `choice` names a byte: 0 to 3 of `low`, 4 to 7 of `high`.
+DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(choice));
+  return result;
 }
 
 }  // namespace megamoe::hw

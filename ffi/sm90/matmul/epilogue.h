@@ -32,7 +32,7 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kPairs = kValues / 4;
+  static constexpr int kPairs = kValues / 4, kHalfColumns = 2 * kValues;
 
   // Rows and columns past an edge are never stored, so they may read any valid address.
   DEVICE int64_t row_inside(int row) const {

@@ -12,15 +12,14 @@
 #include "sm90/matmul/products.h"
 #include "sm90/matmul/reducer.h"
 #include "sm90/matmul/scales.h"
-#include "sm90/matmul/widening.h"
+#include "sm90/widening.h"
 
 namespace megamoe::matmul {
 
 template <class Config>
 class Kernel {
-  using Format = StageScales<Config>;
-  using Loop = Mainloop<Format, Config>;
-  using Totals = float[Config::kHalves][Config::kHalfValues];
+  using Loop = Mainloop<Config, Stage<Config>, ScaleSource<Config>>;
+  using Totals = typename Config::Totals;
 
   static constexpr int kLoaderWarp = Config::kMathWarps;
   static constexpr int kAnnouncerWarp = kLoaderWarp + 1;
@@ -34,7 +33,7 @@ class Kernel {
   static bool blocks_meet(const Params& params) { return params.has_peers(); }
 
   struct Shared {
-    typename Loop::Stage stages[Config::kStages];
+    Stage<Config> stages[Config::kStages];
     RowStore::Staging staging[Config::kMathWarps];
     NarrowWeights<Config> narrow;
     typename Loop::State loop;
@@ -49,7 +48,7 @@ class Kernel {
 
   DEVICE void run() {
     if (hw::thread_idx() == 0) init_barriers();
-    if (params_.scaling != Scaling::kNever) Format::set_to_one(shared_.loop.scales);
+    if (params_.scaling != Scaling::kNever) ScaleSource<Config>::set_to_one(shared_.loop.scales);
     kClusterSize > 1 ? hw::sync_cluster() : hw::sync_block();
     if (warp_ < Config::kMathWarps) {
       Config::become_math_warpgroup();
@@ -116,14 +115,13 @@ class Kernel {
     if constexpr (!Config::kWidens) {
       if (params_.problem.x.dtype == Dtype::kS8) return multiply_integers(loop, totals);
     }
-    with_float_product<Config>(params_, [&](auto product) {
-      loop.template multiply<decltype(product)>(totals, params_.num_steps, warp_);
-    });
+    with_float_product<Config>(
+        params_, [&](auto product) { loop.multiply(product, totals, params_.num_steps, warp_); });
   }
 
   DEVICE void multiply_integers(Loop& loop, Totals& totals) {
     int32_t sums[Config::kHalves][Config::kHalfValues];
-    loop.template multiply<Unscaled<Dtype::kS8, hw::Major::kDepth>>(sums, params_.num_steps, warp_);
+    loop.multiply(Unscaled<Dtype::kS8, hw::Major::kDepth>{}, sums, params_.num_steps, warp_);
 #pragma unroll
     for (int half = 0; half < Config::kHalves; ++half) {
 #pragma unroll
@@ -136,8 +134,8 @@ class Kernel {
     for_each_tile<Config>(params_, [&](Tile tile) {
       loop.load(params_.num_steps, {params_, tile}, [&](int step, int idx, hw::Barrier& filled) {
         auto& stage = shared_.stages[idx];
-        hw::arrive_expecting(filled, Config::kWidens ? sizeof(stage.a) : sizeof(stage));
-        hw::tma_load(stage.a, params_.x_map, {step * hw::kBoxBytes, tile.first_row, 0}, filled);
+        hw::arrive_expecting(filled, Config::kWidens ? sizeof(stage.rows) : sizeof(stage));
+        hw::tma_load(stage.rows, params_.x_map, {step * hw::kBoxBytes, tile.first_row, 0}, filled);
         load_weights(tile.first_column, step, idx, filled);
       });
     });
@@ -158,7 +156,7 @@ class Kernel {
           params_.problem.transpose_w
               ? hw::BoxOrigin{step * kBoxBytes, column, 0}
               : hw::BoxOrigin{column * (kBoxBytes / kBoxLines), step * kBoxLines, 0};
-      uint8_t* staged = reinterpret_cast<uint8_t*>(shared_.stages[idx].b) + offset;
+      uint8_t* staged = reinterpret_cast<uint8_t*>(shared_.stages[idx].weights) + offset;
       if constexpr (Config::kWidens) {
         hw::tma_load(shared_.narrow.bytes[idx] + offset / 16, params_.w_map, origin,
                      shared_.narrow.landed[idx]);
@@ -173,7 +171,7 @@ class Kernel {
   DEVICE void widen_tiles() {
     int64_t num_steps = 0;
     for_each_tile<Config>(params_, [&](Tile) { num_steps += params_.num_steps; });
-    with_either<Dtype::kBf16, Dtype::kF16>(params_.problem.x.dtype, [&](auto type) {
+    with_16_bit(params_.problem.x.dtype, [&](auto type) {
       widen_stages<Config, decltype(type)::value>(shared_.narrow, shared_.stages,
                                                   shared_.loop.stage_filled, num_steps,
                                                   warp_ - kFirstWidener);

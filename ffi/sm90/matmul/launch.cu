@@ -3,56 +3,37 @@
 #include <algorithm>
 #include <bit>
 
-#include "common/require.h"
+#include "common/weights.h"
 #include "sm90/matmul/kernel.h"
 #include "sm90/matmul/order.h"
 
 namespace megamoe::matmul {
+
+inline constexpr TileShape kSmall = {
+    .name = "small", .rows = 64, .columns = 64, .stages = 12, .halves = 1};
+inline constexpr TileShape kMedium = {
+    .name = "medium", .rows = 128, .columns = 128, .stages = 6, .halves = 1};
+inline constexpr TileShape kLarge = {.name = "large", .rows = 128, .columns = 256, .stages = 4};
+inline constexpr TileShape kLargeMulticast = {
+    .name = "large_multicast", .rows = 128, .columns = 256, .stages = 4, .cluster_size = 2};
+inline constexpr TileShape kSmallWidening = {
+    .name = "small", .rows = 64, .columns = 64, .stages = 8, .halves = 1, .widens = true};
+inline constexpr TileShape kMediumWidening = {
+    .name = "medium", .rows = 128, .columns = 128, .stages = 5, .halves = 1, .widens = true};
+
 namespace {
 
-constexpr int kMinGroup = 32;
-
-struct Variant {
-  std::string_view name;
-  int block_rows, columns, cluster_size;
-  bool widens, scales_columns;
-  int step_cost;  // An estimate: the lines of both operands that a block loads for one step.
-  int (*resident_blocks)(const hw::Stream&);
-  void (*launch)(hw::Stream&, int blocks, const Params&);
-  void (*preload)();
-
-  int cluster_rows() const { return block_rows * cluster_size; }
-};
-
-template <class Config>
-constexpr Variant variant(std::string_view name) {
-  using K = Kernel<Config>;
-  // Multicast would load less still, but then the tensor cores are the limit.
-  const int cost = Config::kRows + Config::kColumns - (Config::kClusterSize > 1 ? 32 : 0);
-  return {name,
-          Config::kRows,
-          Config::kColumns,
-          Config::kClusterSize,
-          Config::kWidens,
-          kScalesColumns<Config>,
-          cost,
-          hw::resident_blocks<K>,
-          hw::launch<K>,
+template <const TileShape& kShape>
+constexpr Variant variant() {
+  using K = Kernel<TileConfig<kShape>>;
+  return {kShape, kScalesColumns<TileConfig<kShape>>, hw::resident_blocks<K>, hw::launch<K>,
           hw::preload<K>};
 }
 
-// Of each kind, from the smallest tile to the largest.
-constexpr Variant kVariants[] = {
-    variant<TileConfig<1, 12, 1, 64>>("small"),
-    variant<TileConfig<2, 6, 1, 128>>("medium"),
-    variant<TileConfig<2, 4>>("large"),
-    variant<TileConfig<2, 4, 2>>("large_multicast"),
-    variant<TileConfig<1, 8, 1, 64, true>>("small"),
-    variant<TileConfig<2, 5, 1, 128, true>>("medium"),
-};
+const Variant kVariants[] = {variant<kSmall>(),         variant<kMedium>(),
+                             variant<kLarge>(),         variant<kLargeMulticast>(),
+                             variant<kSmallWidening>(), variant<kMediumWidening>()};
 
-bool is_fp8(Dtype dtype) { return dtype == Dtype::kE4m3 || dtype == Dtype::kE5m2; }
-bool is_16_bit(Dtype dtype) { return dtype == Dtype::kF16 || dtype == Dtype::kBf16; }
 bool widens(const Problem& problem) {
   return is_16_bit(problem.x.dtype) && problem.w.dtype == Dtype::kS8;
 }
@@ -90,38 +71,17 @@ ScaleSteps scale_steps(const Params& params, const Factor& factor) {
           ceil_div(params.problem.k, factor.group)};
 }
 
-// The named variant, or the largest that takes the operands if that one does not. "auto" takes the
-// one whose waves of tiles should end first.
-const Variant& choose_variant(const Params& params, std::string_view name, int blocks) {
-  const Problem& problem = params.problem;
-  const auto cost = [&](const Variant& variant) {
-    const int64_t row_tiles = ceil_div(problem.m, variant.cluster_rows()) * variant.cluster_size;
-    return ceil_div(row_tiles * ceil_div(problem.n, variant.columns), blocks) * variant.step_cost;
-  };
-  const bool by_column =
-      params.scaling == Scaling::kByStep || params.scaling == Scaling::kByHalfStep;
-  require(name == "auto" || std::ranges::count(kVariants, name, &Variant::name),
-          "the matmul kernel has no variant '", name, "'");
-  const Variant* chosen = nullptr;
-  for (const Variant& variant : kVariants) {
-    if (variant.widens != widens(problem) || (by_column && !variant.scales_columns)) continue;
-    if (variant.name == name) return variant;
-    if (!chosen || name != "auto" || cost(variant) <= cost(*chosen)) chosen = &variant;
-  }
-  return *chosen;
-}
-
-void map_operands(Params& params, const Variant& variant) {
+void map_operands(Params& params, const TileShape& config) {
   const Problem& problem = params.problem;
   const uint64_t m = problem.m, k = problem.k, n = problem.n, w_bytes = bytes_of(problem.w.dtype);
   params.x_map = hw::make_tensor_map(
-      {problem.x.elements, 1, m, k * bytes_of(problem.x.dtype), uint32_t(variant.block_rows)});
+      {problem.x.codes, 1, m, k * bytes_of(problem.x.dtype), uint32_t(config.rows)});
   const auto [lines, length] = problem.transpose_w ? std::pair(n, k) : std::pair(k, n);
-  params.w_map = hw::make_tensor_map({problem.w.elements, 1, lines, length * w_bytes, kBoxLines,
-                                      uint32_t(variant.widens ? kBoxLines : hw::kBoxBytes)});
+  params.w_map = hw::make_tensor_map({problem.w.codes, 1, lines, length * w_bytes, kBoxLines,
+                                      uint32_t(config.widens ? kBoxLines : hw::kBoxBytes)});
 }
 
-void use_workspace(Params& params, const Variant& variant, const PeerRank& peer) {
+void use_workspace(Params& params, const TileShape& config, const PeerRank& peer) {
   const Problem& problem = params.problem;
   const int num_ranks = peer.peers.size, max_rows = peer.capacity[0], columns = peer.capacity[1];
   Arena arena(peer.peers.workspaces[peer.peers.rank]);
@@ -129,34 +89,39 @@ void use_workspace(Params& params, const Variant& variant, const PeerRank& peer)
   require(arena.bytes() == peer.bytes, "the workspace was not made for the matmul ops");
   require(problem.m <= max_rows && problem.n <= columns,
           "the workspace is too small for this call");
-  params.ownership = plan_ownership(params, variant.cluster_rows(), peer.peers);
-  params.counters = static_cast<Counters*>(problem.scratch);
+  params.ownership = plan_ownership(params, config.rows * config.cluster_size, peer.peers);
   params.target = params.exchange.rows;
   params.target_dtype = problem.wire_dtype;
   params.peers = peer.peers;
   params.peers.signature =
       call_signature({problem.m, problem.k, problem.n, int(problem.x.dtype), int(problem.w.dtype),
-                      int(problem.wire_dtype), problem.scatter_run, variant.block_rows,
-                      variant.columns, variant.cluster_size, params.tiles.band});
+                      int(problem.wire_dtype), problem.scatter_run, config.rows, config.columns,
+                      config.cluster_size, params.tiles.band});
 }
 
 }  // namespace
 
-std::vector<std::string> variant_names() {
-  std::vector<std::string> names;
-  for (const Variant& variant : kVariants) {
-    if (!variant.widens) names.emplace_back(variant.name);
-  }
-  return names;
+std::vector<const Variant*> all_variants() {
+  std::vector<const Variant*> variants;
+  for (const Variant& variant : kVariants) variants.push_back(&variant);
+  return variants;
+}
+
+std::vector<const Variant*> variants_for(const Problem& problem) {
+  check_operands(problem);
+  const Scaling scaling = scaling_of(problem);
+  const bool by_column = scaling == Scaling::kByStep || scaling == Scaling::kByHalfStep;
+  std::vector<const Variant*> variants = all_variants();
+  std::erase_if(variants, [&](const Variant* variant) {
+    return variant->config.widens != widens(problem) || (by_column && !variant->scales_columns);
+  });
+  return variants;
 }
 
 int64_t scratch_bytes() { return sizeof(Counters); }
 
 int64_t workspace_bytes(int num_ranks, int max_rows, int columns) {
-  require(
-      max_rows <= kMaxRows && columns <= kMaxWidth && int64_t{max_rows} * columns <= kMaxElements,
-      "a workspace takes max_rows up to ", kMaxRows, ", columns up to ", kMaxWidth,
-      " and their product up to ", kMaxElements, ", got ", max_rows, " and ", columns);
+  require_within_limits(max_rows, columns, columns);
   Arena arena(nullptr);
   Exchange::in_workspace(arena, num_ranks, max_rows, columns);
   return arena.bytes();
@@ -166,9 +131,10 @@ void preload() {
   for (const Variant& variant : kVariants) variant.preload();
 }
 
-void launch(hw::Stream& stream, const Problem& problem, const PeerRank* peer,
-            const Tuning& tuning) {
-  check_operands(problem);
+void launch(hw::Stream& stream, const Variant& variant, const Problem& problem, Scratch scratch,
+            const PeerRank* peer, int64_t band) {
+  scratch.require_at_least(scratch_bytes());
+  const TileShape& config = variant.config;
   Params params = {};
   params.problem = problem;
   params.scaling = scaling_of(problem);
@@ -178,18 +144,17 @@ void launch(hw::Stream& stream, const Problem& problem, const PeerRank* peer,
   params.target = problem.out;
   params.target_dtype = problem.out_dtype;
 
-  const Variant& variant =
-      choose_variant(params, tuning.variant, kVariants[0].resident_blocks(stream));
-  map_operands(params, variant);
-  order_tiles(params, variant.cluster_rows(), variant.columns, peer ? peer->peers.size : 1,
-              tuning.band);
+  map_operands(params, config);
+  order_tiles(params, config.rows * config.cluster_size, config.columns,
+              peer ? peer->peers.size : 1, band);
   int blocks = variant.resident_blocks(stream);
   if (peer) {
     // Blocks that get no tile still help to sum.
-    use_workspace(params, variant, *peer);
+    use_workspace(params, config, *peer);
+    params.counters = reinterpret_cast<Counters*>(scratch.data);
     hw::zero(stream, params.counters, sizeof(Counters));
   } else {
-    blocks = std::min(blocks, params.tiles.size() * variant.cluster_size);
+    blocks = std::min(blocks, params.tiles.size() * config.cluster_size);
   }
   variant.launch(stream, blocks, params);
 }

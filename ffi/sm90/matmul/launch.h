@@ -1,23 +1,29 @@
 // The host side of the Hopper matmul kernel: its variants, its memory and its launch.
 #pragma once
 
-#include <string>
-#include <string_view>
 #include <vector>
 
+#include "common/scratch.h"
+#include "gpu/peers.h"
 #include "hardware.h"
 #include "sm90/matmul/problem.h"
-#include "sm90/peers.h"
+#include "sm90/tile_shape.h"
 
 namespace megamoe::matmul {
 
-// As in jax_megamoe/runtime/tuning.py.
-struct Tuning {
-  std::string_view variant;
-  int64_t band;
+struct Params;
+
+struct Variant {
+  const TileShape& config;
+  bool scales_columns;
+  int (*resident_blocks)(const hw::Stream&);
+  void (*launch)(hw::Stream&, int blocks, const Params&);
+  void (*preload)();
 };
 
-std::vector<std::string> variant_names();
+std::vector<const Variant*> all_variants();
+// Throws if there is none.
+std::vector<const Variant*> variants_for(const Problem& problem);
 
 int64_t scratch_bytes();
 int64_t workspace_bytes(int num_ranks, int max_rows, int columns);
@@ -25,7 +31,9 @@ int64_t workspace_bytes(int num_ranks, int max_rows, int columns);
 // Loads every variant on the current device.
 void preload();
 
-// Only enqueues: it neither allocates nor waits. `peer` is null without a workspace.
-void launch(hw::Stream& stream, const Problem& problem, const PeerRank* peer, const Tuning& tuning);
+// Only enqueues: it neither allocates nor waits. `peer` is null without a workspace, and `band` is
+// as in jax_megamoe/runtime/tuning.py.
+void launch(hw::Stream& stream, const Variant& variant, const Problem& problem, Scratch scratch,
+            const PeerRank* peer, int64_t band);
 
 }  // namespace megamoe::matmul

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "common/arithmetic.h"
+#include "gpu/arena.h"
+#include "gpu/peers.h"
 #include "hardware.h"
-#include "sm90/arena.h"
 #include "sm90/matmul/problem.h"
-#include "sm90/peers.h"
 
 namespace megamoe::matmul {
 

@@ -12,9 +12,15 @@ inline constexpr int kMaxRows = 1 << 28, kMaxWidth = 1 << 24;
 inline constexpr int64_t kMaxElements = int64_t{1} << 36;
 inline constexpr int kWidthMultiple = 16;
 
+inline void require_within_limits(int64_t rows, int64_t widest, int64_t columns) {
+  require(rows <= kMaxRows && widest <= kMaxWidth && rows * columns <= kMaxElements,
+          "it takes up to ", kMaxRows, " rows, widths up to ", kMaxWidth, " and results of up to ",
+          kMaxElements, " elements, got ", rows, " rows and a width of ", widest);
+}
+
 // A matrix [lines, k] and its scales. Scales that are null are 1.
 struct Factor {
-  const void* elements;
+  const void* codes;
   Dtype dtype;
   const float* line_scales;   // [lines]
   const float* group_scales;  // [groups, lines rounded up to 4]
@@ -39,7 +45,6 @@ struct Problem {
   const float* bias;     // [n]; may be null
   const void* residual;  // Shaped as out; may be null.
   Dtype residual_dtype;
-  void* scratch;
 };
 
 }  // namespace megamoe::matmul

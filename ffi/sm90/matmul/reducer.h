@@ -4,9 +4,9 @@
 // The owner of a row reads it from every rank, in rank order.
 #pragma once
 
-#include "sm90/elements.h"
+#include "gpu/elements.h"
+#include "gpu/meeting.h"
 #include "sm90/matmul/schedule.h"
-#include "sm90/meeting.h"
 
 namespace megamoe::matmul {
 

@@ -7,19 +7,24 @@
 //   dispatchers       pull rows into the pool, ahead of the tiles
 #pragma once
 
-#include "sm90/meeting.h"
-#include "sm90/moe/combine.h"
-#include "sm90/moe/dispatch.h"
-#include "sm90/moe/epilogues.h"
+#include "gpu/meeting.h"
+#include "gpu/moe/combine.h"
+#include "gpu/moe/dispatch.h"
+#include "gpu/timeline.h"
 #include "sm90/moe/launch.h"
-#include "sm90/moe/tile_operands.h"
-#include "sm90/timeline.h"
+#include "sm90/moe/row_epilogue.h"
+#include "sm90/moe/transposing_epilogue.h"
 
 namespace megamoe::moe {
 
-template <class Config, bool kTimeline>
+// tiling.h says what a Format is.
+template <class Format>
 class Kernel {
-  using Loop = Mainloop<Format, Config>;
+  static constexpr RowForm kRowForm = Format::kRowForm;
+  using Config = typename Format::Config;
+  using Loop = Mainloop<Config, typename Format::Stage, typename Format::ScaleSource>;
+  using Epilogue =
+      std::conditional_t<kRowForm.permuted, TransposingEpilogue<Format>, RowEpilogue<Format>>;
 
   static constexpr int kLoaderWarp = Config::kMathWarps;
   static constexpr int kAnnouncerWarp = kLoaderWarp + 1;
@@ -29,14 +34,13 @@ class Kernel {
  public:
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kClusterSize = Config::kClusterSize;
-  static constexpr bool kSmallTiles = Config::kMathGroups == 1;
   using Params = moe::Params;
   static bool blocks_meet(const Params&) { return true; }
 
   struct Shared {
-    typename Loop::Stage stages[Config::kStages];
+    typename Format::Stage stages[Config::kStages];
     typename Loop::State loop;
-    RowStore::Staging staging[Config::kMathWarps];
+    typename Epilogue::Staging staging;
     RoutingTables tables;
     // A tile goes from the loader to the math warps to the announcer, which frees its place.
     hw::InShared<Tile> tiles[kQueuedTiles];
@@ -57,7 +61,10 @@ class Kernel {
       if (opened) multiply_tiles();
       const bool succeeded = opened && close();
       timeline_.begin(kCombine);
-      combine(params_, Worker::of_threads(Config::kMathThreads), succeeded);
+      with_result_dtype<kRowForm>(params_, [&](auto type) {
+        combine<decltype(type)::value>(params_, Worker::of_threads(Config::kMathThreads),
+                                       succeeded);
+      });
     } else {
       Config::become_support_warpgroup();
       if (opened && warp_ == kLoaderWarp) load_tiles();
@@ -83,7 +90,7 @@ class Kernel {
     const Team everyone = {0, kThreads};
     Counters* counters = params_.buffers.counters;
     timeline_.begin(kPublish);
-    publish_tokens(params_, Worker::of_threads(kThreads));
+    publish_tokens<kRowForm>(params_, Worker::of_threads(kThreads));
     if (params_.has_peers()) {
       publish_ids(params_, Worker::of_threads(kThreads));
       timeline_.begin(kMeet);
@@ -91,7 +98,7 @@ class Kernel {
         return false;
     }
     timeline_.begin(kRoute);
-    Router<kThreads, Config::kClusterRows>(params_, shared_.tables).run();
+    Router<kThreads, Config::kClusterRows, kRowForm>(params_, shared_.tables).run();
     if (warp_ == kLoaderWarp) prefetch_first_weights();
     timeline_.begin(kMeet);
     meet_blocks(everyone, &counters->blocks_routed);
@@ -99,9 +106,9 @@ class Kernel {
     return true;
   }
 
-  // Afterwards every slot of this rank is filled, and no peer will touch its workspace again.
+  // Afterwards every result for this rank is in place, and no peer will touch its workspace again.
   DEVICE bool close() {
-    const Team math = {1, Config::kMathThreads};
+    const Team math = {kMathBarrier, Config::kMathThreads};
     Meeting* meeting = &params_.buffers.counters->meetings[kClosing];
     timeline_.begin(kMeet);
     if (params_.has_peers()) return meet_ranks(math, params_.peers, kClosing, meeting);
@@ -110,20 +117,26 @@ class Kernel {
   }
 
   // Math warps have nothing to multiply until the first rows are in the pool, so they fetch those.
+  // The pool holds that many at once, so they never wait for a tile.
   DEVICE int num_routes() const { return shared_.tables.first_route[params_.num_all_experts()]; }
   DEVICE int num_first_rows() const {
+    const MoeShape& shape = params_.problem.shape;
+    const int own = shared_.tables.first_route[shape.num_shared] + shape.num_tokens * shape.top_k;
     const int two_each = 2 * Config::kMathWarps * hw::block_count();
-    return two_each < num_routes() ? two_each : num_routes();
+    const int most = two_each < own ? two_each : own;
+    return most < num_routes() ? most : num_routes();
   }
 
   DEVICE void dispatch(int begin, int end, int batch, int warp, int warps) {
     timeline_.begin(kDispatch);
     const Worker worker = {warp * hw::block_count() + hw::block_idx(), warps * hw::block_count()};
-    dispatch_rows<Config::kClusterRows>(params_, begin, end, batch, worker);
+    dispatch_rows<kRowForm, Config::kClusterRows>(
+        params_, begin, end, batch, worker, [&](int row_tile) { wait_for_gate_up(row_tile); });
   }
 
   DEVICE void dispatch_later_rows() {
-    dispatch(num_first_rows(), num_routes(), 4, warp_ - kFirstDispatcher, kDispatchers);
+    dispatch(num_first_rows(), num_routes(), kDispatchBatch, warp_ - kFirstDispatcher,
+             kDispatchers);
   }
 
   DEVICE void multiply_tiles() {
@@ -134,10 +147,10 @@ class Kernel {
       hw::wait(shared_.tile_posted[queue.idx], queue.filled());
       const Tile& tile = shared_.tiles[queue.idx];
       const bool last = tile.kind == Tile::kNone;
-      if (warp_ / 4 * kWarpgroupRows < tile.rows) {
+      if (Epilogue::has_work(tile, warp_)) {
         multiply_tile(loop, tile);
       } else {
-        loop.skip(tile.num_steps);
+        loop.skip(num_passes(tile) * tile.num_steps);
       }
       hw::sync_warp();
       if (hw::lane_idx() == 0) hw::arrive(shared_.tile_stored[queue.idx]);
@@ -145,23 +158,26 @@ class Kernel {
     }
   }
 
+  static DEVICE int num_passes(const Tile& tile) {
+    return tile.kind == Tile::kGateUp ? Format::kGateUpPasses : 1;
+  }
+
   DEVICE void multiply_tile(Loop& loop, const Tile& tile) {
-    timeline_.begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
-    const int first_row = warp_ * kWarpRows;
-    void* own_row = destination(params_, tile, first_row);
-    Fragment totals[2];
-    loop.multiply(totals, tile.num_steps, warp_);
-    timeline_.begin(kEpilogue, tile.row_tile);
-    if (first_row >= tile.rows) return;
-    RowStore rows(shared_.staging[warp_], own_row);
-    if (tile.kind == Tile::kGateUp) {
-      finish_gate_up(params_, tile, first_row, totals, rows);
-    } else {
-      finish_down(params_, tile, totals, rows);
+    Epilogue epilogue(params_, tile, shared_.staging, warp_);
+#pragma unroll
+    for (int pass = 0; pass < Format::kGateUpPasses; ++pass) {
+      timeline_.begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
+      typename Config::Totals totals;
+      Format::with_product(params_, tile, [&](auto product) {
+        loop.multiply(product, totals, tile.num_steps, warp_);
+      });
+      timeline_.begin(kEpilogue, tile.row_tile);
+      if (pass == 0 && tile.kind == Tile::kDown) return epilogue.finish_down(totals);
+      epilogue.finish_gate_up(totals, pass);
     }
   }
 
-  DEVICE Schedule<Config> schedule() const { return {params_, shared_.tables}; }
+  DEVICE Schedule<Format> schedule() const { return {params_, shared_.tables}; }
   DEVICE int layer() const { return hw::load_constant(params_.problem.layer); }
   static DEVICE int first_ticket() { return hw::block_idx() / kClusterSize; }
 
@@ -169,7 +185,12 @@ class Kernel {
   // way.
   DEVICE void prefetch_first_weights() {
     const Tile tile = schedule().tile(first_ticket(), layer());
-    if (tile.kind != Tile::kNone) Loop::prefetch_b(boxes_of(params_, tile));
+    if (tile.kind == Tile::kNone || !hw::elect_one()) return;
+    const TileOperands<Format> operands(params_, tile, 0);
+#pragma unroll 1
+    for (int step = 0; step < Config::kStages && step < tile.num_steps; ++step) {
+      operands.prefetch(step);
+    }
   }
 
   DEVICE void load_tiles() {
@@ -188,8 +209,16 @@ class Kernel {
       if (tile.kind == Tile::kNone) return hw::wait_for_copies();
       wait_for_rows(tile);
       timeline_.begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
-      loop.load(boxes_of(params_, tile), scales_of(params_, tile));
+      for (int pass = 0; pass < num_passes(tile); ++pass) load_pass(loop, tile, pass);
     }
+  }
+
+  DEVICE void load_pass(Loop& loop, const Tile& tile, int pass) {
+    const TileOperands<Format> operands(params_, tile, pass);
+    loop.load(tile.num_steps, Format::scales_of(operands),
+              [&](int step, int idx, hw::Barrier& filled) {
+                operands.load(step, shared_.stages[idx], filled);
+              });
   }
 
   // A lone block takes whichever tile is next, which evens out tiles of different cost. The blocks
@@ -204,12 +233,14 @@ class Kernel {
     if (tile.kind == Tile::kGateUp) {
       wait_for_count(params_.buffers.rows_arrived + tile.row_tile, tile.tile_rows);
     } else {
-      const int gate_up_tiles = schedule().column_tiles(tile.group, Tile::kGateUp) * kClusterSize;
-      wait_for_count(params_.buffers.columns_ready + tile.row_tile, gate_up_tiles);
+      wait_for_gate_up(tile.row_tile);
     }
     // Other blocks wrote these rows with ordinary stores, and TMA is about to read them.
     hw::fence_proxy_global();
-    hw::sync_warp();
+  }
+
+  DEVICE void wait_for_gate_up(int row_tile) {
+    wait_for_count(params_.buffers.columns_ready + row_tile, schedule().gate_up_tiles(row_tile));
   }
 
   // The math warps' arrivals order their stores before this release, which passes them on.
@@ -228,8 +259,22 @@ class Kernel {
 
   const Params& params_;
   Shared& shared_;
-  Timeline<kTimeline> timeline_;
+  Timeline<Config::kRecordsTimeline> timeline_;
   int warp_;
 };
+
+template <class... Formats>
+std::span<const Variant> variants_of() {
+  static const Variant variants[] = {{.config = Formats::kShape,
+                                      .row_form = Formats::kRowForm,
+                                      .gate_up_columns = Formats::kGateUpColumns,
+                                      .weight_bytes = Formats::kWeightBytes,
+                                      .takes = Formats::takes,
+                                      .require_scales = Formats::require_scales,
+                                      .resident_blocks = hw::resident_blocks<Kernel<Formats>>,
+                                      .launch = hw::launch<Kernel<Formats>>,
+                                      .preload = hw::preload<Kernel<Formats>>}...};
+  return variants;
+}
 
 }  // namespace megamoe::moe

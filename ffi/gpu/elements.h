@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/arithmetic.h"
-#include "hardware.h"
+#include "gpu/either.h"
 
 namespace megamoe {
 
@@ -15,17 +15,20 @@ DEVICE auto pack(float first, float second) {
   if constexpr (kType == Dtype::kF32) return hw::Vector<float, 2>{first, second};
 }
 
-// kCount neighbouring values in their stored form, moved 16 bytes at a time.
+// kCount neighbouring values in their stored form, moved up to 16 bytes at a time.
 template <Dtype kType, int kCount>
 struct Packed {
-  static constexpr int kVectors = kCount * bytes_of(kType) / 16;
-  hw::Bytes16 vectors[kVectors];
+  static constexpr int kWords = kCount * bytes_of(kType) / 4,
+                       kVectorWords = kWords < 4 ? kWords : 4;
+  static constexpr int kVectors = kWords / kVectorWords;
+  using Vector = hw::Vector<uint32_t, kVectorWords>;
+  Vector vectors[kVectors];
 
   DEVICE void load(const void* base, int64_t element) {
     const auto* first = static_cast<const uint8_t*>(base) + element * bytes_of(kType);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      vectors[i] = hw::load(reinterpret_cast<const hw::Bytes16*>(first) + i);
+      vectors[i] = hw::load(reinterpret_cast<const Vector*>(first) + i);
     }
   }
 
@@ -33,14 +36,14 @@ struct Packed {
     auto* first = static_cast<uint8_t*>(base) + element * bytes_of(kType);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      hw::store(reinterpret_cast<hw::Bytes16*>(first) + i, vectors[i]);
+      hw::store(reinterpret_cast<Vector*>(first) + i, vectors[i]);
     }
   }
 
   DEVICE float operator[](int idx) const {
-    static_assert(is_wide_float(kType));
     const int word_idx = idx * bytes_of(kType) / 4;
-    const uint32_t word = vectors[word_idx / 4].at[word_idx % 4];
+    const uint32_t word = vectors[word_idx / kVectorWords].at[word_idx % kVectorWords];
+    if (kType == Dtype::kE4m3) return hw::unpack_e4m3(word >> 16 * (idx / 2 % 2)).at[idx % 2];
     if (kType == Dtype::kF32) return hw::bit_cast<float>(word);
     if (kType == Dtype::kF16) return hw::f16_to_float(idx % 2 ? word >> 16 : word & 0xffff);
     return hw::bit_cast<float>(idx % 2 ? word & 0xffff0000 : word << 16);
@@ -53,23 +56,6 @@ struct Packed {
     return hw::bit_cast<Packed>(pairs);
   }
 };
-
-template <Dtype kType>
-struct DtypeTag {
-  static constexpr Dtype value = kType;
-};
-
-// Calls body(DtypeTag<dtype>) for f16, bf16 or f32, so that no loop inside it tests the type.
-template <class Body>
-DEVICE void with_wide_float(Dtype dtype, Body&& body) {
-  if (dtype == Dtype::kBf16) {
-    body(DtypeTag<Dtype::kBf16>{});
-  } else if (dtype == Dtype::kF16) {
-    body(DtypeTag<Dtype::kF16>{});
-  } else {
-    body(DtypeTag<Dtype::kF32>{});
-  }
-}
 
 // The e4m3 scale of a block that kLanes adjacent lanes hold, given each lane's largest magnitude.
 template <int kLanes>

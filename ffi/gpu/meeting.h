@@ -1,8 +1,8 @@
 // Waiting on counters, barriers across the grid, and barriers across ranks.
 #pragma once
 
+#include "gpu/peers.h"
 #include "hardware.h"
-#include "sm90/peers.h"
 
 namespace megamoe {
 

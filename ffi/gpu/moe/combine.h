@@ -1,14 +1,16 @@
-// The last phase: each token's slots are summed by weight, in slot order, and rounded once.
+// The last phase: the results of each token's slots are summed by weight, in slot order, and
+// rounded once.
 #pragma once
 
-#include "sm90/elements.h"
-#include "sm90/moe/publish.h"
-#include "sm90/moe/routing.h"
+#include "gpu/elements.h"
+#include "gpu/moe/publish.h"
+#include "gpu/moe/routing.h"
 
 namespace megamoe::moe {
 
 // A thread's share of one token: 8 channels in each half of the row, so that a warp's reads are
 // contiguous and each thread has enough of them in flight.
+template <Dtype kResults>
 class TokenSum {
  public:
   static constexpr int kValues = 8;
@@ -18,12 +20,12 @@ class TokenSum {
     for (int i = 0; i < kValues; ++i) sums_[0][i] = sums_[1][i] = start;
   }
 
-  // Adds `count` rows from `slots`. `weight_of(i, weight)` says whether row i was written at all.
+  // Adds `count` rows from `results`. `weight_of(i, weight)` says whether row i was written at all.
   template <int kInFlight, class WeightOf>
-  DEVICE void add(const uint16_t* slots, int count, WeightOf&& weight_of) {
+  DEVICE void add(const uint16_t* results, int count, WeightOf&& weight_of) {
 #pragma unroll 1
     for (int first = 0; first < count; first += kInFlight) {
-      Packed<Dtype::kBf16, kValues> rows[kInFlight][2];
+      Packed<kResults, kValues> rows[kInFlight][2];
       float weights[kInFlight];
       bool written[kInFlight];
 #pragma unroll
@@ -33,8 +35,8 @@ class TokenSum {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (written[i]) rows[i][0].load(slots, element(first + i, 0));
-        if (written[i]) rows[i][1].load(slots, element(first + i, 1));
+        if (written[i]) rows[i][0].load(results, element(first + i, 0));
+        if (written[i]) rows[i][1].load(results, element(first + i, 1));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -56,7 +58,7 @@ class TokenSum {
     return row * hidden_ + half * (hidden_ / 2) + channel_;
   }
 
-  DEVICE void add_row(const Packed<Dtype::kBf16, kValues> (&row)[2], float weight) {
+  DEVICE void add_row(const Packed<kResults, kValues> (&row)[2], float weight) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       sums_[0][i] = fmaf(weight, row[0][i], sums_[0][i]);
@@ -68,25 +70,27 @@ class TokenSum {
   float sums_[2][kValues];
 };
 
-// Without `succeeded`, no slot can be trusted and the result is NaN.
-DEVICE void combine(const Params& params, Worker worker, bool succeeded) {
-  const MoeProblem& problem = params.problem;
+// Without `succeeded`, no result can be trusted and the result is NaN.
+template <Dtype kResults>
+DEVICE void combine(const Layer& layer, Worker worker, bool succeeded) {
+  using Sum = TokenSum<kResults>;
+  const MoeProblem& problem = layer.problem;
   const MoeShape& shape = problem.shape;
-  const uint32_t num_experts = shape.num_experts * params.num_ranks();
-  const int per_token = shape.hidden / (2 * TokenSum::kValues);
+  const uint32_t num_experts = shape.num_experts * layer.num_ranks();
+  const int per_token = shape.hidden / (2 * Sum::kValues);
   for (int share = worker.idx; share < shape.num_tokens * per_token; share += worker.count) {
     const int64_t token = share / per_token, first_slot = token * shape.top_k;
-    TokenSum sum(shape.hidden, share % per_token * TokenSum::kValues, succeeded ? 0 : NAN);
+    Sum sum(shape.hidden, share % per_token * Sum::kValues, succeeded ? 0 : NAN);
     if (succeeded) {
-      const uint16_t* slots = params.buffers.exchange.slots + first_slot * shape.hidden;
-      sum.add<8>(slots, shape.top_k, [&](int k, float& weight) {
+      const uint16_t* results = layer.buffers.exchange.results + first_slot * shape.hidden;
+      sum.template add<8>(results, shape.top_k, [&](int k, float& weight) {
         weight = hw::load_constant(problem.weights + first_slot + k);
         return uint32_t(hw::load_constant(problem.ids + first_slot + k)) < num_experts;
       });
-      slots = params.buffers.shared_slots + token * shape.num_shared * shape.hidden;
-      sum.add<1>(slots, shape.num_shared, [&](int, float& weight) {
+      results = layer.buffers.shared_results + token * shape.num_shared * shape.hidden;
+      sum.template add<1>(results, shape.num_shared, [&](int, float& weight) {
         weight = 1;
-        return SharedSlots{params}.used_by(token);
+        return SharedSlots{layer}.used_by(token);
       });
     }
     sum.store(problem.y, problem.y_dtype, token);

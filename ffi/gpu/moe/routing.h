@@ -4,7 +4,8 @@
 // across the grid: the block then knows each expert's rows, and where its own share of them goes.
 #pragma once
 
-#include "sm90/moe/params.h"
+#include "gpu/moe/layer.h"
+#include "hardware.h"
 
 namespace megamoe::moe {
 
@@ -17,59 +18,59 @@ struct RoutingTables {
 
 // The slots that the routed experts may be asked for: [ranks, tokens, top_k].
 struct RoutedSlots {
-  const Params& params;
+  const Layer& layer;
 
-  DEVICE int count() const { return params.num_ranks() * per_rank(); }
-  DEVICE int per_rank() const { return params.problem.shape.num_tokens * per_token(); }
-  DEVICE int per_token() const { return params.problem.shape.top_k; }
+  DEVICE int count() const { return layer.num_ranks() * per_rank(); }
+  DEVICE int per_rank() const { return layer.problem.shape.num_tokens * per_token(); }
+  DEVICE int per_token() const { return layer.problem.shape.top_k; }
   DEVICE int home_rank(int slot) const { return slot / per_rank(); }
-  DEVICE uint16_t* results() const { return params.buffers.exchange.slots; }
+  DEVICE uint16_t* results() const { return layer.buffers.exchange.results; }
 
   // -1 for an expert that is not here.
   DEVICE int expert(int slot) const {
-    const MoeShape& shape = params.problem.shape;
-    const int32_t* ids = params.has_peers() ? params.buffers.exchange.ids : params.problem.ids;
-    const uint32_t local = uint32_t(hw::load(ids + slot)) - params.peers.rank * shape.num_experts;
+    const MoeShape& shape = layer.problem.shape;
+    const int32_t* ids = layer.has_peers() ? layer.buffers.exchange.ids : layer.problem.ids;
+    const uint32_t local = uint32_t(hw::load(ids + slot)) - layer.peers.rank * shape.num_experts;
     return local < uint32_t(shape.num_experts) ? shape.num_shared + int(local) : -1;
   }
 };
 
 // The same for the shared experts, which see only this rank's tokens: [tokens, shared experts].
 struct SharedSlots {
-  const Params& params;
+  const Layer& layer;
 
   DEVICE int count() const { return per_rank(); }
-  DEVICE int per_rank() const { return params.problem.shape.num_tokens * per_token(); }
-  DEVICE int per_token() const { return params.problem.shape.num_shared; }
-  DEVICE int home_rank(int) const { return params.peers.rank; }
-  DEVICE uint16_t* results() const { return params.buffers.shared_slots; }
+  DEVICE int per_rank() const { return layer.problem.shape.num_tokens * per_token(); }
+  DEVICE int per_token() const { return layer.problem.shape.num_shared; }
+  DEVICE int home_rank(int) const { return layer.peers.rank; }
+  DEVICE uint16_t* results() const { return layer.buffers.shared_results; }
 
   DEVICE bool used_by(int token) const {
-    return !params.problem.use_shared || hw::load_constant(params.problem.use_shared + token);
+    return !layer.problem.use_shared || hw::load_constant(layer.problem.use_shared + token);
   }
   DEVICE int expert(int slot) const {
     return used_by(slot / per_token()) ? slot % per_token() : -1;
   }
 };
 
-template <int kThreads, int kTileRows>
+template <int kThreads, int kTileRows, RowForm kForm>
 class Router {
  public:
-  DEVICE Router(const Params& params, RoutingTables& tables) : params_(params), tables_(tables) {}
+  DEVICE Router(const Layer& layer, RoutingTables& tables) : layer_(layer), tables_(tables) {}
 
   // For the whole block. Its routes are visible to others after the next meeting of the blocks.
   DEVICE void run() {
-    for (int expert = hw::thread_idx(); expert < params_.num_all_experts(); expert += kThreads) {
+    for (int expert = hw::thread_idx(); expert < layer_.num_all_experts(); expert += kThreads) {
       tables_.first_route[expert] = tables_.next_row[expert] = 0;
     }
     hw::sync_block();
-    count<16>(RoutedSlots{params_});
-    count<1>(SharedSlots{params_});
+    count<16>(RoutedSlots{layer_});
+    count<1>(SharedSlots{layer_});
     hw::sync_block();
     if (hw::thread_idx() < hw::kWarpSize) accumulate();
     hw::sync_block();
-    write_routes(RoutedSlots{params_});
-    write_routes(SharedSlots{params_});
+    write_routes(RoutedSlots{layer_});
+    write_routes(SharedSlots{layer_});
   }
 
  private:
@@ -99,7 +100,7 @@ class Router {
 
   // One warp turns counts into starts. Each lane takes a run of experts.
   DEVICE void accumulate() {
-    const int total = params_.num_all_experts(), run = ceil_div(total, hw::kWarpSize);
+    const int total = layer_.num_all_experts(), run = ceil_div(total, hw::kWarpSize);
     const int begin = min(total, hw::lane_idx() * run), end = min(total, begin + run);
     int routes = 0, tiles = 0;
     for (int expert = begin; expert < end; ++expert) {
@@ -133,13 +134,13 @@ class Router {
   // The order of an expert's rows differs from run to run, but no row's result depends on it.
   template <class Slots>
   DEVICE void write_routes(Slots slots) {
-    const MoeProblem& problem = params_.problem;
-    const Peers& peers = params_.peers;
-    const bool in_place = params_.reads_x_in_place();
+    const MoeProblem& problem = layer_.problem;
+    const Peers& peers = layer_.peers;
+    const bool in_place = layer_.reads_x_in_place;
     const auto* codes =
-        in_place ? static_cast<const uint8_t*>(problem.x) : params_.buffers.exchange.codes;
-    const float* scales = in_place ? problem.x_scales : params_.buffers.exchange.scales;
-    const int64_t hidden = problem.shape.hidden;
+        in_place ? static_cast<const uint8_t*>(problem.x) : layer_.buffers.exchange.codes;
+    const float* scales = in_place ? problem.x_scales : layer_.buffers.exchange.scales;
+    const int hidden = problem.shape.hidden;
 
     const int begin = share_start(slots.count(), hw::block_idx());
     const int end = share_start(slots.count(), hw::block_idx() + 1);
@@ -148,16 +149,17 @@ class Router {
       if (expert < 0) continue;
       const int row = hw::increment_shared(tables_.next_row + expert);
       const int home = slots.home_rank(slot), home_slot = slot % slots.per_rank();
-      const int token = home_slot / slots.per_token();
-      Route* route = params_.buffers.routes + tables_.first_route[expert] + row;
-      hw::store(&route->source, {peers.on(home, codes) + token * hidden,
-                                 peers.on(home, scales) + token * ceil_div(hidden, kScaleBlock)});
-      hw::store<void*>(&route->result, peers.on(home, slots.results()) + home_slot * hidden);
-      hw::store(&route->pool_row, tables_.first_tile[expert] * kTileRows + row);
+      const int64_t token = home_slot / slots.per_token();
+      Route* route = layer_.buffers.routes + tables_.first_route[expert] + row;
+      hw::store(&route->source, {peers.on(home, codes) + token * kForm.bytes(hidden),
+                                 peers.on(home, scales) + token * kForm.scales(hidden)});
+      hw::store<void*>(&route->result,
+                       peers.on(home, slots.results()) + int64_t{home_slot} * hidden);
+      hw::store(&route->row, tables_.first_tile[expert] * kTileRows + row);
     }
   }
 
-  const Params& params_;
+  const Layer& layer_;
   RoutingTables& tables_;
 };
 

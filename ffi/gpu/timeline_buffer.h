@@ -1,7 +1,7 @@
 // Where a kernel's Timeline goes.
 #pragma once
 
-#include "sm90/hardware_types.h"
+#include "hardware.h"
 
 namespace megamoe {
 

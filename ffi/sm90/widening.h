@@ -4,10 +4,10 @@
 // would have loaded from 16-bit weights, so neither this code nor the math warps mind the layout.
 #pragma once
 
-#include "sm90/matmul/params.h"
+#include "hardware.h"
 #include "sm90/ring.h"
 
-namespace megamoe::matmul {
+namespace megamoe {
 
 template <class Config>
 struct NarrowWeights {};
@@ -15,10 +15,10 @@ struct NarrowWeights {};
 template <class Config>
   requires Config::kWidens
 struct NarrowWeights<Config> {
-  static constexpr int kPieces = Config::kColumns * kBoxLines / 16;
+  static constexpr int kVectors = Config::kColumns * hw::kBoxBytes / 2 / 16;
 
   // A buffer is free when its stage is: the math warps read a stage only after it was widened.
-  alignas(128) hw::Bytes16 bytes[Config::kStages][kPieces];
+  alignas(128) hw::Bytes16 bytes[Config::kStages][kVectors];
   hw::Barrier landed[Config::kStages];
 };
 
@@ -26,13 +26,14 @@ struct NarrowWeights<Config> {
 // seven bits make one float, and its sign bit, worth 128, another. Their difference is exact.
 template <Dtype kType>
 DEVICE uint32_t widen_pair(uint32_t word, int pair) {
-  const uint32_t halves = hw::spread_bytes(word, pair, kType == Dtype::kF16 ? 0x64 : 0x43);
+  const uint32_t halves =
+      hw::pick_bytes(word, kType == Dtype::kF16 ? 0x64 : 0x43, pair ? 0x4342 : 0x4140);
   return hw::subtract_pairs<kType>(halves & 0xff7fff7f, halves & 0xff80ff80);
 }
 
-// Writes piece `idx` of a buffer as two pieces of the stage, with the 128-byte swizzle.
+// Writes vector `idx` of a buffer as two vectors of the stage, with the 128-byte swizzle.
 template <Dtype kType>
-DEVICE void widen_piece(hw::Bytes16* stage, int idx, const hw::Bytes16& narrow) {
+DEVICE void widen_vector(hw::Bytes16* stage, int idx, const hw::Bytes16& narrow) {
   const int row = idx / 4;
 #pragma unroll
   for (int part = 0; part < 2; ++part) {
@@ -51,25 +52,25 @@ DEVICE void widen_stages(NarrowWeights<Config>& narrow, Stage* stages, hw::Barri
                          int64_t num_steps, int warp) {
   constexpr int kThreads = Config::kWideningTeamWarps * hw::kWarpSize, kInFlight = 4;
   constexpr int kTeams = hw::kWarpgroupSize / kThreads;
-  static_assert(NarrowWeights<Config>::kPieces % (kInFlight * kThreads) == 0);
+  static_assert(NarrowWeights<Config>::kVectors % (kInFlight * kThreads) == 0);
   const unsigned team = warp / Config::kWideningTeamWarps;
   const unsigned thread = unsigned(hw::thread_idx()) % kThreads;
   Ring<Config::kStages / kTeams> ring;
 #pragma unroll 1
   for (int64_t step = team; step < num_steps; step += kTeams, ring.advance()) {
     const int idx = ring.idx * kTeams + team;
-    auto* stage = reinterpret_cast<hw::Bytes16*>(stages[idx].b);
+    auto* stage = reinterpret_cast<hw::Bytes16*>(stages[idx].weights);
     hw::wait(narrow.landed[idx], ring.filled());
 #pragma unroll
-    for (int first = 0; first < NarrowWeights<Config>::kPieces; first += kInFlight * kThreads) {
-      hw::Bytes16 pieces[kInFlight];
+    for (int first = 0; first < NarrowWeights<Config>::kVectors; first += kInFlight * kThreads) {
+      hw::Bytes16 vectors[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        pieces[i] = hw::load_staged(&narrow.bytes[idx][first + i * kThreads + thread]);
+        vectors[i] = hw::load_staged(&narrow.bytes[idx][first + i * kThreads + thread]);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        widen_piece<kType>(stage, first + i * kThreads + thread, pieces[i]);
+        widen_vector<kType>(stage, first + i * kThreads + thread, vectors[i]);
       }
     }
     // wgmma is to read what we wrote, and TMA to overwrite what we read.
@@ -79,4 +80,4 @@ DEVICE void widen_stages(NarrowWeights<Config>& narrow, Stage* stages, hw::Barri
   }
 }
 
-}  // namespace megamoe::matmul
+}  // namespace megamoe

@@ -1,0 +1,30 @@
+// One launch of the layer, as far as it is the same on any GPU.
+#pragma once
+
+#include "common/moe_problem.h"
+#include "gpu/moe/buffers.h"
+
+namespace megamoe::moe {
+
+// The shared and the routed experts differ in their intermediate width. The kernel numbers all
+// experts together, the shared ones first.
+enum StackIdx { kShared, kRouted };
+
+struct Layer {
+  MoeProblem problem;
+  Buffers buffers;
+  Peers peers;
+  int band, lead;         // See schedule.h.
+  bool reads_x_in_place;  // Tokens that are rows already, and that no peer has to reach.
+
+  constexpr bool has_peers() const { return peers.size > 0; }
+  constexpr int num_ranks() const { return has_peers() ? peers.size : 1; }
+  constexpr int num_all_experts() const {
+    return problem.shape.num_shared + problem.shape.num_experts;
+  }
+  constexpr const ExpertStack& stack(int idx) const {
+    return idx == kShared ? problem.shared : problem.routed;
+  }
+};
+
+}  // namespace megamoe::moe

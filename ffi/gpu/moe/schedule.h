@@ -1,0 +1,141 @@
+// The order of the tiles. Blocks take tickets, and a ticket names a tile.
+//
+// A tile waits only for tiles with earlier tickets, which resident blocks already hold, so the
+// order cannot deadlock. That holds through the pool too: a tile's rows wait for a place there only
+// until an earlier band is done with it. The order is:
+//   1. gate-and-up of the shared experts;
+//   2. the routed experts, with gate-and-up running `lead` bands ahead of down, so that a down tile
+//      seldom waits and finds its rows still in L2;
+//   3. down of the shared experts, which fills the time in which the last routed tiles finish.
+// A band is `band` row tiles. Within it rows change fastest, so that the blocks that need the same
+// weights ask for them at the same time.
+#pragma once
+
+#include "gpu/moe/routing.h"
+
+namespace megamoe::moe {
+
+struct Tile {
+  enum Kind { kNone, kGateUp, kDown } kind;
+  int stack;
+  int matrix;  // The expert's place in its stack of all layers.
+  int first_column;
+  int row_tile;
+  int tile_rows;  // Rows of the whole cluster; the next four are for this block.
+  int rows, pool_row, intermediate_row, first_route;
+  int num_steps;
+};
+
+template <class Tiling>
+class Schedule {
+ public:
+  DEVICE Schedule(const Layer& layer, const RoutingTables& tables)
+      : layer_(layer), tables_(tables) {}
+
+  DEVICE int column_tiles(int stack, Tile::Kind kind) const {
+    return kind == Tile::kGateUp
+               ? ceil_div(layer_.stack(stack).intermediate, Tiling::kGateUpColumns)
+               : ceil_div(layer_.problem.shape.hidden, Tiling::kColumns);
+  }
+
+  // What `columns_ready` reaches.
+  DEVICE int gate_up_tiles(int row_tile) const {
+    const int stack = row_tile < first_row_tile(kRouted) ? kShared : kRouted;
+    return column_tiles(stack, Tile::kGateUp) * Tiling::kClusterSize;
+  }
+
+  DEVICE Tile tile(int ticket, int layer_idx) const {
+    const Place place = locate(ticket);
+    return place.idx < count(place.stack, place.kind) ? describe(place, layer_idx) : Tile{};
+  }
+
+ private:
+  // Tile `idx` of one kind of one stack.
+  struct Place {
+    int stack;
+    Tile::Kind kind;
+    int idx;
+  };
+
+  static constexpr int min(int a, int b) { return a < b ? a : b; }
+
+  DEVICE int first_expert(int stack) const {
+    return stack == kShared ? 0 : layer_.problem.shape.num_shared;
+  }
+  DEVICE int first_row_tile(int stack) const { return tables_.first_tile[first_expert(stack)]; }
+  DEVICE int row_tiles(int stack) const {
+    const int end = first_expert(stack) + layer_.stack(stack).num_experts;
+    return tables_.first_tile[end] - first_row_tile(stack);
+  }
+  DEVICE int count(int stack, Tile::Kind kind) const {
+    return row_tiles(stack) * column_tiles(stack, kind);
+  }
+
+  DEVICE Place locate(int ticket) const {
+    if (ticket < count(kShared, Tile::kGateUp)) return {kShared, Tile::kGateUp, ticket};
+    ticket -= count(kShared, Tile::kGateUp);
+    const int gate_ups = count(kRouted, Tile::kGateUp);
+    const int routed = gate_ups + count(kRouted, Tile::kDown);
+    if (ticket >= routed) return {kShared, Tile::kDown, ticket - routed};
+
+    const int band_gate_ups = layer_.band * column_tiles(kRouted, Tile::kGateUp);
+    const int band_downs = layer_.band * column_tiles(kRouted, Tile::kDown);
+    const int head = min(gate_ups, layer_.lead * band_gate_ups);
+    if (ticket < head) return {kRouted, Tile::kGateUp, ticket};
+
+    // Then turns of one band of each. The last turn has what is left of both.
+    const int last_turn = (gate_ups - head) / band_gate_ups;
+    const int turn = min((ticket - head) / (band_gate_ups + band_downs), last_turn);
+    const int in_turn = ticket - head - turn * (band_gate_ups + band_downs);
+    const int gate_ups_before = head + turn * band_gate_ups;
+    const int gate_ups_in_turn = min(band_gate_ups, gate_ups - gate_ups_before);
+    if (in_turn < gate_ups_in_turn) return {kRouted, Tile::kGateUp, gate_ups_before + in_turn};
+    return {kRouted, Tile::kDown, turn * band_downs + in_turn - gate_ups_in_turn};
+  }
+
+  DEVICE Tile describe(Place place, int layer_idx) const {
+    const auto [stack, kind, idx] = place;
+    const int band_tiles = layer_.band * column_tiles(stack, kind);
+    const int band_start = idx / band_tiles * layer_.band, in_band = idx % band_tiles;
+    const int band_height = min(layer_.band, row_tiles(stack) - band_start);
+    const int in_stack = band_start + in_band % band_height;
+    const int row_tile = first_row_tile(stack) + in_stack;
+
+    const int expert = expert_of(row_tile);
+    const int rows_before = (row_tile - tables_.first_tile[expert]) * Tiling::kClusterRows;
+    const int first_route = tables_.first_route[expert] + rows_before;
+    const int tile_rows = min(tables_.first_route[expert + 1] - first_route, Tiling::kClusterRows);
+    const int offset = Tiling::cluster_rank() * Tiling::kRows;
+
+    const ExpertStack& experts = layer_.stack(stack);
+    const int depth = kind == Tile::kGateUp ? layer_.problem.shape.hidden : experts.intermediate;
+    const int own_layer = layer_idx < 0 ? 0 : min(layer_idx, experts.num_layers - 1);
+    return {.kind = kind,
+            .stack = stack,
+            .matrix = own_layer * experts.num_experts + expert - first_expert(stack),
+            .first_column = in_band / band_height *
+                            (kind == Tile::kGateUp ? Tiling::kGateUpColumns : Tiling::kColumns),
+            .row_tile = row_tile,
+            .tile_rows = tile_rows,
+            .rows = min(tile_rows - offset, Tiling::kRows),
+            .pool_row = row_tile * Tiling::kClusterRows % layer_.buffers.pool.capacity + offset,
+            .intermediate_row = in_stack * Tiling::kClusterRows + offset,
+            .first_route = first_route + offset,
+            .num_steps = ceil_div(depth, Tiling::kStepDepth)};
+  }
+
+  // The last expert that starts at or before this tile; any others that start there are empty.
+  DEVICE int expert_of(int row_tile) const {
+    int low = 0, high = layer_.num_all_experts();
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (tables_.first_tile[middle] <= row_tile ? low : high) = middle;
+    }
+    return low;
+  }
+
+  const Layer& layer_;
+  const RoutingTables& tables_;
+};
+
+}  // namespace megamoe::moe

@@ -1,0 +1,59 @@
+// Quantised weights by bf16 or f16 rows. A kernel takes two types of codes, of one size.
+#include "sm90/products/decoded.h"
+
+#include "sm90/moe/kernel.h"
+#include "sm90/moe/tiling.h"
+
+namespace megamoe::moe {
+namespace decoded {
+
+inline constexpr RowForm kForm = {.scaled = false, .permuted = true};
+
+template <const TileShape& kShape, Dtype kIntegers, Dtype kFloats>
+struct Format : Tiling<kShape, kForm, bits_of(kIntegers)> {
+  using ScaleSource = ColumnScaleSource<typename Format::Config>;
+
+  static bool takes(const MoeFormat& format) {
+    return is_16_bit(format.rows) && (format.weights == kIntegers || format.weights == kFloats);
+  }
+
+  static void require_scales(const MoeProblem& problem) {
+    require(problem.format.weights != Dtype::kE2m1 || problem.has_scales_of(Dtype::kE8m0),
+            "it takes e2m1 weights only with e8m0 scales");
+  }
+
+  static DEVICE ScaleSource scales_of(const TileOperands<Format>& operands) {
+    return {operands.halves, operands.matrix, operands.first_columns};
+  }
+
+  template <class Body>
+  static DEVICE void with_product(const Params& params, const Tile& tile, Body&& body) {
+    with_either<kIntegers, kFloats>(params.problem.format.weights, [&](auto codes) {
+      with_16_bit(params.problem.format.rows, [&](auto rows) {
+        body(Decoded<decltype(codes)::value, decltype(rows)::value>(weights_of(params, tile, 0)));
+      });
+    });
+  }
+};
+
+template <const TileShape& kShape>
+using FourBit = Format<kShape, Dtype::kS4, Dtype::kE2m1>;
+inline constexpr TileShape kSmall4Bit = {.name = "small", .rows = 32, .columns = 256, .stages = 7};
+inline constexpr TileShape kMedium4Bit = {
+    .name = "medium", .rows = 64, .columns = 256, .stages = 5};
+inline constexpr TileShape kLarge4Bit = {.name = "large", .rows = 96, .columns = 256, .stages = 4};
+
+template <const TileShape& kShape>
+using EightBit = Format<kShape, Dtype::kS8, Dtype::kE4m3>;
+inline constexpr TileShape kSmall8Bit = {.name = "small", .rows = 32, .columns = 256, .stages = 4};
+inline constexpr TileShape kLarge8Bit = {.name = "large", .rows = 96, .columns = 256, .stages = 3};
+
+}  // namespace decoded
+
+std::span<const Variant> decoded_variants() {
+  using namespace decoded;
+  return variants_of<FourBit<kSmall4Bit>, FourBit<kMedium4Bit>, FourBit<kLarge4Bit>,
+                     EightBit<kSmall8Bit>, EightBit<kLarge8Bit>>();
+}
+
+}  // namespace megamoe::moe

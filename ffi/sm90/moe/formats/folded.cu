@@ -1,0 +1,44 @@
+// MXFP4 weights by e4m3 rows.
+#include "sm90/products/folded.h"
+
+#include "sm90/moe/kernel.h"
+#include "sm90/moe/tiling.h"
+
+namespace megamoe::moe {
+namespace folded {
+
+inline constexpr RowForm kForm = {.scaled = true, .permuted = true};
+
+template <const TileShape& kShape>
+struct Format : Tiling<kShape, kForm, 4> {
+  using ScaleSource = FoldedScaleSource<typename Format::Config>;
+
+  static bool takes(const MoeFormat& format) {
+    return format.weights == Dtype::kE2m1 && format.rows == Dtype::kE4m3;
+  }
+
+  static void require_scales(const MoeProblem& problem) {
+    require(problem.has_scales_of(Dtype::kE8m0), "it takes e2m1 weights only with e8m0 scales");
+  }
+
+  static DEVICE ScaleSource scales_of(const TileOperands<Format>& operands) {
+    return {operands.row_scales(), {operands.halves, operands.matrix, operands.first_columns}};
+  }
+
+  template <class Body>
+  static DEVICE void with_product(const Params& params, const Tile& tile, Body&& body) {
+    body(Folded(weights_of(params, tile, 0)));
+  }
+};
+
+inline constexpr TileShape kSmall = {.name = "small", .rows = 32, .columns = 256, .stages = 8};
+inline constexpr TileShape kLarge = {.name = "large", .rows = 64, .columns = 256, .stages = 6};
+
+}  // namespace folded
+
+std::span<const Variant> folded_variants() {
+  using namespace folded;
+  return variants_of<Format<kSmall>, Format<kLarge>>();
+}
+
+}  // namespace megamoe::moe

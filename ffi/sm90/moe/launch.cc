@@ -1,0 +1,180 @@
+#include "sm90/moe/launch.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace megamoe::moe {
+namespace {
+
+// Keeps every 32-bit index of a launch far from overflow.
+constexpr int64_t kMaxIndex = int64_t{1} << 30;
+constexpr int kDefaultBand = 8, kMaxBand = 64, kMaxLead = 1024;
+
+// How one call is cut into launches that take turns in the same scratch.
+struct Plan {
+  RowForm row_form;
+  int tile_rows, num_peers, band;
+  MoeShape chunk;
+
+  Plan(const Variant& variant, const MoeShape& shape, int num_peers, const Tuning& tuning)
+      : row_form(variant.row_form),
+        tile_rows(variant.config.rows * variant.config.cluster_size),
+        num_peers(num_peers),
+        band(tuning.band > 0 ? tuning.band : kDefaultBand),
+        chunk(shape) {
+    require(tuning.band <= kMaxBand && tuning.lead <= kMaxLead, "band is at most ", kMaxBand,
+            " and lead at most ", kMaxLead);
+    // Ranks of a workspace exchange all their tokens at once, so they take no chunks. Others take
+    // even ones, in multiples of 16 tokens so that every operand stays aligned.
+    for (int chunks = 2; !num_peers && chunk.num_tokens > 16; chunks += 1 + chunks / 16) {
+      if (indexable() && scratch_bytes() <= tuning.scratch_budget) break;
+      chunk.num_tokens = round_up(ceil_div(shape.num_tokens, chunks), 16);
+    }
+    require(indexable(), "too many tokens for one exchange between ranks: ", shape.num_tokens);
+  }
+
+  bool indexable() const {
+    const int64_t rows = RowCounts(chunk, num_peers, tile_rows, band).rows();
+    const int widths = chunk.hidden + std::max(chunk.intermediate, chunk.shared_intermediate);
+    const int64_t tickets = rows / tile_rows * ceil_div(widths, kWidthMultiple);
+    return std::max({rows, tickets, int64_t{chunk.num_tokens} * chunk.hidden / 16}) <= kMaxIndex;
+  }
+
+  Buffers buffers_in(Arena& arena) const {
+    return Buffers::in(arena, chunk, row_form, num_peers, tile_rows, band);
+  }
+
+  int64_t scratch_bytes() const {
+    Arena arena(nullptr);
+    buffers_in(arena);
+    return arena.bytes();
+  }
+};
+
+// Far enough ahead that a band's gate-and-up tiles have finished when its down tiles are taken.
+// Small tiles leave so few rows to keep in L2 that all of gate-and-up may as well go first.
+int default_lead(const Variant& variant, const Plan& plan, int blocks) {
+  const int band_tiles = plan.band * ceil_div(plan.chunk.intermediate, variant.gate_up_columns);
+  const int clusters = blocks / variant.config.cluster_size;
+  return variant.config.rows <= 64 ? kMaxLead : ceil_div(3 * clusters, 2 * band_tiles);
+}
+
+MoeProblem chunk_of(MoeProblem problem, int64_t first, int count) {
+  const MoeShape& shape = problem.shape;
+  const int64_t element = first * shape.hidden;
+  problem.x = static_cast<const uint8_t*>(problem.x) + element * bytes_of(problem.x_dtype);
+  problem.y = static_cast<uint8_t*>(problem.y) + element * bytes_of(problem.y_dtype);
+  problem.ids += first * shape.top_k;
+  problem.weights += first * shape.top_k;
+  if (problem.x_scales) problem.x_scales += first * ceil_div(shape.hidden, kScaleBlock);
+  if (problem.use_shared) problem.use_shared += first;
+  problem.shape.num_tokens = std::min<int64_t>(count, shape.num_tokens - first);
+  return problem;
+}
+
+hw::TensorMap map_rows(const TiledRows& rows, const Variant& variant) {
+  return hw::make_tensor_map({rows.codes, 1, uint64_t(rows.capacity), uint64_t(rows.row_bytes),
+                              uint32_t(variant.config.rows)});
+}
+
+// Each expert is a matrix of its own, so a box past its edge reads zeros and not the next expert.
+hw::TensorMap map_weights(const Weights& weights, uint64_t matrices, const Variant& variant) {
+  const uint64_t columns = weights.columns, depth = weights.depth, bits = bits_of(weights.dtype);
+  if (weights.depth_first) {
+    return hw::make_tensor_map({weights.codes, matrices, depth, columns * bits / 8, kSquareBox});
+  }
+  return hw::make_tensor_map({weights.codes, matrices, columns, depth * bits / 8,
+                              uint32_t(variant.config.columns / 2),
+                              uint32_t(variant.weight_bytes)});
+}
+
+void map_operands(Params& params, const Variant& variant) {
+  params.pool_map = map_rows(params.buffers.pool, variant);
+  for (int idx : {kShared, kRouted}) {
+    const ExpertStack& stack = params.stack(idx);
+    if (stack.num_experts == 0) continue;
+    const int matrices = stack.num_layers * stack.num_experts;
+    params.maps[idx] = {map_weights(stack.gate, matrices, variant),
+                        map_weights(stack.up, matrices, variant),
+                        map_weights(stack.down, matrices, variant),
+                        map_rows(params.buffers.intermediates[idx], variant)};
+  }
+}
+
+void use_workspace(Params& params, const PeerRank& peer) {
+  const auto& [shape, format] = std::tie(params.problem.shape, params.problem.format);
+  Arena arena(peer.peers.workspaces[peer.peers.rank]);
+  params.buffers.exchange = Exchange::in_workspace(arena, peer.peers.size, peer.capacity);
+  require(arena.bytes() == peer.bytes, "the workspace was not made for mega_moe");
+  require(shape.num_tokens <= peer.capacity[0] && shape.hidden <= peer.capacity[1] &&
+              shape.top_k <= peer.capacity[2],
+          "the workspace is too small for this call");
+  params.peers = peer.peers;
+  params.peers.signature =
+      call_signature({shape.num_tokens, shape.hidden, shape.top_k, shape.num_experts,
+                      shape.intermediate, int(format.weights), int(format.rows)});
+}
+
+}  // namespace
+
+std::vector<const Variant*> all_variants() {
+  std::vector<const Variant*> variants;
+  for (auto of_file :
+       {block_fp8_variants(), float_variants(), decoded_variants(), folded_variants()}) {
+    for (const Variant& variant : of_file) variants.push_back(&variant);
+  }
+  return variants;
+}
+
+std::vector<const Variant*> variants_for(const MoeProblem& problem) {
+  std::vector<const Variant*> variants = all_variants();
+  std::erase_if(variants, [&](const Variant* variant) { return !variant->takes(problem.format); });
+  if (variants.empty()) throw no_kernel_for(problem.format);
+  variants.front()->require_scales(problem);
+  return variants;
+}
+
+int64_t scratch_bytes(const Variant& variant, const MoeProblem& problem, int num_peers,
+                      const Tuning& tuning) {
+  return Plan(variant, problem.shape, num_peers, tuning).scratch_bytes();
+}
+
+int64_t workspace_bytes(int num_ranks, int max_tokens, int hidden, int top_k) {
+  require(max_tokens <= kMaxTokens && hidden <= kMaxWidth && top_k <= kMaxTopK,
+          "a workspace takes max_tokens up to ", kMaxTokens, ", hidden up to ", kMaxWidth,
+          " and top_k up to ", kMaxTopK, ", got ", max_tokens, ", ", hidden, " and ", top_k);
+  Arena arena(nullptr);
+  Exchange::in_workspace(arena, num_ranks, {max_tokens, hidden, top_k});
+  return arena.bytes();
+}
+
+void preload() {
+  for (const Variant* variant : all_variants()) variant->preload();
+}
+
+void launch(hw::Stream& stream, const Variant& variant, const MoeProblem& problem, Scratch scratch,
+            const PeerRank* peer, const Tuning& tuning, const TimelineBuffer& timeline) {
+  const Plan plan(variant, problem.shape, peer ? peer->peers.size : 0, tuning);
+  const int blocks = variant.resident_blocks(stream);
+  require(!timeline.events || blocks <= kTimelineBlocks, "too many SMs for a timeline");
+  Arena arena(scratch.data);
+  Params params = {};
+  params.problem = problem;
+  params.buffers = plan.buffers_in(arena);
+  scratch.require_at_least(arena.bytes());
+  if (peer) use_workspace(params, *peer);
+  map_operands(params, variant);
+  params.timeline = timeline;
+  params.band = plan.band;
+  params.lead = tuning.lead < 0 ? default_lead(variant, plan, blocks) : tuning.lead;
+  params.reads_x_in_place =
+      problem.x_dtype == problem.format.rows && !variant.row_form.permuted && !peer;
+
+  for (int first = 0; first < problem.shape.num_tokens; first += plan.chunk.num_tokens) {
+    params.problem = chunk_of(problem, first, plan.chunk.num_tokens);
+    hw::zero(stream, params.buffers.counters, params.buffers.counter_bytes);
+    variant.launch(stream, blocks, params);
+  }
+}
+
+}  // namespace megamoe::moe

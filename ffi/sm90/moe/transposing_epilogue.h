@@ -1,0 +1,117 @@
+// What the math warps do with a finished tile whose weights came from registers. Each warp holds 16
+// columns of every row, so the rows are put together in shared memory, some at a time.
+#pragma once
+
+#include <numeric>
+
+#include "gpu/meeting.h"
+#include "gpu/row_block.h"
+#include "sm90/moe/tile_results.h"
+
+namespace megamoe::moe {
+
+template <class Format>
+class TransposingEpilogue {
+  static_assert(Format::kHalfColumns == kScaleBlock, "a half is one RowBlock of each row");
+  static constexpr RowForm kForm = Format::kRowForm;
+  static constexpr int kValues = Format::kHalfValues;
+  static constexpr int kStagedRows =
+      std::gcd(Format::kRows, Format::kMathThreads / RowBlock::kLanes);
+  using Totals = typename Format::Totals;
+
+ public:
+  // Padded, so that neither the writes nor the reads of a warp share a bank.
+  struct alignas(16) Staging {
+    hw::InShared<float> rows[kStagedRows][kScaleBlock + 4];
+  };
+
+  static DEVICE bool has_work(const Tile& tile, int) { return tile.rows > 0; }
+
+  DEVICE TransposingEpilogue(const Layer& layer, const Tile& tile, Staging& staging, int warp)
+      : layer_(layer), tile_(tile), staging_(staging), first_column_(warp * kWarpRows) {}
+
+  DEVICE void finish_down(Totals& totals) {
+    add_biases(totals);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first = tile_.first_column + half * Format::kHalfColumns;
+      const int columns = layer_.problem.shape.hidden - first;
+      for_each_row(totals[half], [&](RowBlock& block, int, uint8_t* row) {
+        if (!row) return;
+        with_result_dtype<kForm>(layer_, [&](auto type) {
+          block.store<decltype(type)::value>(row + first * sizeof(uint16_t), columns);
+        });
+      });
+    }
+  }
+
+  DEVICE void finish_gate_up(Totals& totals, int) {
+    add_biases(totals);
+    activate(totals[0], totals[1], layer_.problem.activation);
+    for_each_row(totals[0], [&](RowBlock& block, int row_idx, uint8_t* row) {
+      if constexpr (kForm.scaled) {
+        const float scale = block.e4m3_scale(), inverse = hw::fast_reciprocal(scale);
+        store_intermediate_scale(layer_, tile_, row_idx, scale);
+        block.apply([&](float value) { return value * inverse; });
+      }
+      if (!row) return;
+      with_row_dtype<kForm>(layer_, [&](auto type) {
+        block.store<decltype(type)::value, true>(row + tile_.first_column * bytes_of(type),
+                                                 kScaleBlock);
+      });
+    });
+  }
+
+ private:
+  DEVICE void add_biases(Totals& totals) const {
+    for_each_bias<Format>(layer_, tile_, 0, [&](int half, const float* biases, int columns) {
+      if (first_column_ >= columns) return;
+      const float both[2] = {hw::load_constant(biases + first_column_ + fragment_row(0)),
+                             hw::load_constant(biases + first_column_ + fragment_row(1))};
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) totals[half][i] += both[row_of_value(i)];
+    });
+  }
+
+  // Whole warps call body(block, row's index, row's destination or null).
+  template <class Body>
+  DEVICE void for_each_row(const float (&values)[kValues], Body&& body) {
+    const Team math = {kMathBarrier, Format::kMathThreads};
+    const int own = hw::from_here_on(hw::thread_idx()) / RowBlock::kLanes;
+#pragma unroll
+    for (int first = 0; first < Format::kRows; first += kStagedRows) {
+      if (first >= tile_.rows) break;
+      uint8_t* row = own < kStagedRows ? destination(layer_, tile_, first + own) : nullptr;
+      math.sync();  // The last rows have been read.
+#pragma unroll
+      for (int i = 0; i < kStagedRows / 2; ++i) {
+        staging_
+            .rows[fragment_column(i / 4) + i % 2][first_column_ + fragment_row(row_of_value(i))] =
+            values[first / 2 + i];
+      }
+      math.sync();
+      if (own >= kStagedRows) continue;
+      RowBlock block = staged_row(own);
+      body(block, first + own, row);
+    }
+  }
+
+  DEVICE RowBlock staged_row(int row) const {
+    using Four = hw::Vector<float, 4>;
+    Four fours[RowBlock::kRuns][2];
+#pragma unroll
+    for (int run = 0; run < RowBlock::kRuns; ++run) {
+      const auto* staged = reinterpret_cast<const hw::InShared<Four>*>(
+          &staging_.rows[row][RowBlock::first_channel(run)]);
+      fours[run][0] = staged[0], fours[run][1] = staged[1];
+    }
+    return hw::bit_cast<RowBlock>(fours);
+  }
+
+  const Layer& layer_;
+  const Tile& tile_;
+  Staging& staging_;
+  int first_column_;
+};
+
+}  // namespace megamoe::moe

@@ -1,0 +1,51 @@
+// One step's operands in shared memory.
+#pragma once
+
+#include "sm90/tile_config.h"
+
+namespace megamoe {
+
+// Tells wgmma where a box lies: 128-byte rows with the 128-byte swizzle, 1,024 bytes from one
+// group of 8 rows to the next.
+class BoxDescriptor {
+ public:
+  static constexpr int kSlices = hw::kBoxBytes / 32;
+
+  DEVICE explicit BoxDescriptor(const void* box)
+      : low_((hw::shared_address(box) & 0x3ffff) >> 4 | kUnusedLeadingOffset) {}
+
+  // The 32 bytes of depth that one wgmma takes.
+  DEVICE uint64_t slice(int idx) const { return kSwizzle128 | kStride | (low_ + idx * (32 >> 4)); }
+
+  // The same for boxes of 64 x 64 16-bit elements whose rows run along the columns of B. There
+  // the leading offset leads to the next box.
+  DEVICE uint64_t transposed_slice(int idx) const {
+    constexpr uint32_t kNextBox = (64 * hw::kBoxBytes >> 4) << 16, kSliceBytes = 16 * hw::kBoxBytes;
+    return kSwizzle128 | kStride |
+           (low_ - kUnusedLeadingOffset + kNextBox + idx * (kSliceBytes >> 4));
+  }
+
+  template <hw::Major kMajor>
+  DEVICE uint64_t slice(int idx) const {
+    return kMajor == hw::Major::kDepth ? slice(idx) : transposed_slice(idx);
+  }
+
+ private:
+  static constexpr uint32_t kUnusedLeadingOffset = 1 << 16;
+  static constexpr uint64_t kStride = uint64_t{1024 >> 4} << 32;
+  static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  uint32_t low_;
+};
+
+// The rows come in boxes 128 bytes deep. Weights that are narrower than the rows take fewer bytes.
+template <class Config, int kRowBoxes = 1, int kWeightBytes = hw::kBoxBytes>
+struct alignas(1024) Stage {
+  uint8_t rows[kRowBoxes][Config::kRows * hw::kBoxBytes];
+  uint8_t weights[Config::kHalves][Config::kHalfColumns * kWeightBytes];
+
+  DEVICE BoxDescriptor rows_of(int math_warp) const {
+    return BoxDescriptor(rows[0] + math_warp / 4 * kWarpgroupRows * hw::kBoxBytes);
+  }
+};
+
+}  // namespace megamoe

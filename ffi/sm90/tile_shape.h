@@ -1,0 +1,44 @@
+// A config: the record from which a kernel's tile, threads and shared memory follow. Configs of one
+// kernel differ in speed, never in their result. Python chooses among them by name.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "common/require.h"
+
+namespace megamoe {
+
+struct TileShape {
+  const char* name;
+  int rows, columns;
+  int stages;
+  int halves = 2;        // In which the columns are loaded and multiplied; or 1.
+  int cluster_size = 1;  // Two blocks take neighbouring rows, and each loads one half for both.
+  bool widens = false;   // Weights arrive as int8, and one more warpgroup widens them.
+  bool records_timeline = false;
+  bool only_by_name = false;  // It is there to be measured against the others.
+
+  constexpr TileShape in_clusters(const char* new_name) const {
+    TileShape twin = *this;
+    twin.name = new_name, twin.cluster_size = 2, twin.only_by_name = true;
+    return twin;
+  }
+
+  constexpr TileShape with_timeline(const char* new_name) const {
+    TileShape twin = *this;
+    twin.name = new_name, twin.records_timeline = twin.only_by_name = true;
+    return twin;
+  }
+};
+
+// A variant is one compiled kernel: a config, for some formats.
+template <class Variant>
+const Variant& named(const std::vector<const Variant*>& variants, std::string_view name) {
+  for (const Variant* variant : variants) {
+    if (variant->config.name == name) return *variant;
+  }
+  throw std::invalid_argument(concat("no config '", name, "' takes this call"));
+}
+
+}  // namespace megamoe

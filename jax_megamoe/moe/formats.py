@@ -1,0 +1,115 @@
+"""`Format`: what a call of the layer multiplies by what, and where it rounds."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_megamoe.moe.experts import MATRICES, Experts, matrices_of
+from jax_megamoe.moe.storage import FP8, INT8, STORAGES, storage_of
+from jax_megamoe.quant import QArray, dequantize, quantize
+from jax_megamoe.quant.formats import QType, widened
+from jax_megamoe.runtime.weights import SCALE_BLOCK
+
+FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+ROW_BLOCKS = {FP8: (1, SCALE_BLOCK), INT8: (1, SCALE_BLOCK)}
+"""The channels that share a scale in 8-bit rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """As `MoeFormat` in ffi/common/moe_problem.h.
+
+    Attributes:
+        weights: The type of the weights' codes. Their scales say how far each reaches.
+        rows: What tokens and intermediates are rounded to.
+        layout: As in `Experts`.
+    """
+
+    weights: QType
+    rows: np.dtype
+    layout: str = "out_in"
+
+    @property
+    def results(self) -> np.dtype:
+        """What an expert's result for one token is rounded to."""
+        return self.rows if self.rows in FLOATS else np.dtype(jnp.bfloat16)
+
+
+def format_of(experts: Experts, x_dtype: np.dtype, compute_dtype: np.dtype | None) -> Format:
+    """For checked experts, and a `compute_dtype` among their `row_dtypes`."""
+    if experts.is_quantized:
+        storage = _storage(experts)
+        candidates = (compute_dtype, STORAGES[storage].default_rows if storage else None, x_dtype)
+        rows = next(dtype for dtype in candidates if dtype is not None)
+        return Format(experts.gate.qtype, rows, experts.layout)
+    if compute_dtype == FP8:
+        return Format(FP8, FP8)
+    stored = _promoted(*(matrix.dtype for matrix in matrices_of(experts)))
+    rows = _promoted(x_dtype, stored) if compute_dtype is None else compute_dtype
+    return Format(stored if rows == jnp.float32 else rows, rows, experts.layout)
+
+
+def format_apart(
+    shared: Experts, routed: Experts, x_dtype: np.dtype, compute_dtype: np.dtype | None
+) -> Format | None:
+    """The format of shared experts that need a call of their own, or `None` if they do not."""
+    takes_it = compute_dtype is not None and compute_dtype in row_dtypes(shared)
+    format = format_of(shared, x_dtype, compute_dtype if takes_it else None)
+    # No kernel may take these scales, and that must not send the routed experts to the reference.
+    odd = shared.is_quantized and routed.is_quantized and _storage(routed) and not _storage(shared)
+    return format if odd or format != format_of(routed, x_dtype, compute_dtype) else None
+
+
+def row_dtypes(experts: Experts) -> tuple[np.dtype, ...]:
+    """What `compute_dtype` may be."""
+    storage = _storage(experts) if experts.is_quantized else "fp8"
+    return FLOATS + (STORAGES[storage].narrow_rows if storage else ())
+
+
+def is_converted(experts: Experts, format: Format) -> bool:
+    """Whether these are float masters that the call has to narrow."""
+    if experts.is_quantized or format.rows == jnp.float32:
+        return False
+    return any(matrix.dtype != format.weights for matrix in matrices_of(experts))
+
+
+def converted(experts: Experts, format: Format) -> Experts:
+    if not is_converted(experts, format):
+        return experts
+    if format.weights == FP8:
+        return experts.quantize("fp8")
+    # The barrier keeps XLA:GPU from deleting the rounding where the reference widens it again.
+    narrow = {name: getattr(experts, name).astype(format.weights) for name in MATRICES}
+    return dataclasses.replace(experts, **jax.lax.optimization_barrier(narrow))
+
+
+def quantize_tokens(x: jax.Array | QArray) -> QArray:
+    return x if isinstance(x, QArray) else quantize(x, FP8, ROW_BLOCKS[FP8])
+
+
+def narrowed(x: Any, format: Format) -> Any:
+    """Tokens in the fewest bytes that a kernel takes, and that give the same result."""
+    if format.rows == FP8:
+        return quantize_tokens(x)
+    return x.astype(format.rows) if format.rows in FLOATS[:2] else x
+
+
+def rounded(rows: jax.Array | QArray, dtype: np.dtype) -> jax.Array:
+    """The float32 values of `rows`, once they have been stored as `dtype`."""
+    if isinstance(rows, QArray):
+        return dequantize(rows)
+    if dtype in ROW_BLOCKS:
+        return dequantize(quantize(rows, dtype, ROW_BLOCKS[dtype]))
+    return widened(widened(rows).astype(dtype))
+
+
+def _storage(experts: Experts) -> str | None:
+    return storage_of(*matrices_of(experts)) if experts.layout == "out_in" else None
+
+
+def _promoted(*dtypes: np.dtype) -> np.dtype:
+    """As JAX promotes floats, whatever its promotion mode."""
+    return dtypes[0] if len(set(dtypes)) == 1 else np.dtype(jnp.float32)

@@ -1,0 +1,83 @@
+"""The call that ffi/bindings/moe_call.cc reads, and the choice of its config."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+
+from jax_megamoe.moe.activations import Activation, GeGLU, SiTU, SwiGLU
+from jax_megamoe.moe.experts import Experts, fields_of
+from jax_megamoe.moe.operands import Operands, Options
+from jax_megamoe.quant import QArray
+from jax_megamoe.runtime import kernel_call, native
+from jax_megamoe.runtime.configs import Config
+from jax_megamoe.runtime.kernel_call import KernelCall
+from jax_megamoe.runtime.weights import weight_operands
+
+
+def refusal(implementation: str, operands: Operands, options: Options) -> str | None:
+    """Why a native kernel cannot run this call, or `None` if it can."""
+    return kernel_call.refusal(functools.partial(_call, implementation, options=options), operands)
+
+
+def moe_call(
+    implementation: str, operands: Operands, options: Options, timeline_events: int = 0
+) -> KernelCall:
+    """The call whose result "y" is the layer's output.
+
+    With `timeline_events`, its result "timeline" holds up to that many events of each warp.
+    """
+    slots_each = operands.tokens.ids.size / (operands.experts.num_experts * options.tuning.spread)
+    call = _call(implementation, operands, options, timeline_events)
+    return call.configured(options.tuning.variant, functools.partial(_misfit, slots_each))
+
+
+def _misfit(mean_rows: float, config: Config) -> tuple[bool, int]:
+    """Least for the smallest tile of twice the mean, which nearly every expert fits."""
+    too_small = config.rows < 2 * mean_rows
+    return too_small, -config.rows if too_small else config.rows
+
+
+def _call(
+    implementation: str, operands: Operands, options: Options, timeline_events: int = 0
+) -> KernelCall:
+    x, ids, weights, use_shared = operands.tokens
+    inputs = {"x": x.qvalue, "x.scale": x.scale} if isinstance(x, QArray) else {"x": x}
+    inputs |= {"topk_ids": ids, "topk_weights": weights, "layer": operands.layer}
+    inputs |= _stack("", operands.experts)
+    if operands.shared is not None:
+        inputs |= _stack("shared.", operands.shared)
+    if use_shared is not None:
+        inputs["use_shared"] = use_shared
+    results = {"y": jax.ShapeDtypeStruct(x.shape, options.out_dtype)}
+    if timeline_events:
+        shape = native.load(implementation).timeline_shape(timeline_events)
+        results["timeline"] = jax.ShapeDtypeStruct(shape, "int32")
+    attributes: dict[str, Any] = _activation_attributes(options.activation)
+    attributes |= {
+        "rows": options.format.rows.name,
+        "depth_first": int(options.format.layout == "in_out"),
+        "band": options.tuning.band,
+        "lead": options.tuning.lead,
+        "scratch_budget": options.tuning.scratch_budget,
+        "timeline_events": timeline_events,
+    }
+    return KernelCall(
+        implementation, "moe", inputs, results, attributes, options.workspace, options.axes
+    )
+
+
+def _stack(prefix: str, experts: Experts) -> dict[str, jax.Array]:
+    operands: dict[str, jax.Array] = {}
+    for name, field in fields_of(experts).items():
+        operands |= weight_operands(prefix + name, field)
+    return operands
+
+
+def _activation_attributes(activation: Activation) -> dict[str, Any]:
+    kind = next(cls for cls in (SwiGLU, GeGLU, SiTU) if isinstance(activation, cls))
+    fields = {field.name: getattr(activation, field.name) for field in dataclasses.fields(kind)}
+    no_limit_as_infinity = {name: math.inf if v is None else v for name, v in fields.items()}
+    return no_limit_as_infinity | {"activation": kind.__name__}
