@@ -31,8 +31,8 @@ def test_info_names_each_ops_choice_and_the_others_reasons(capsys):
     moe, matmul = capsys.readouterr().out.split("\n\n")[-2:]
     assert moe.startswith('mega_moe with FP8 experts: "cpu"')
     assert "cuda       cannot run: it runs on cuda devices" in moe
-    assert matmul.startswith('matmul, alone or with a collective: "reference"')
-    assert "cpu        cannot run: the matmul ops have no CPU kernel" in matmul
+    assert matmul.startswith('matmul, alone or with a collective: "cpu"')
+    assert "reference  can run, but is slower" in matmul
 
 
 @without_gpu

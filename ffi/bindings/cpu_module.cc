@@ -5,9 +5,11 @@
 
 #include <atomic>
 
+#include "bindings/cpu_matmul_call.h"
 #include "bindings/exports.h"
 #include "bindings/moe_call.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/matmul.h"
 #include "cpu/moe.h"
 
 namespace megamoe {
@@ -34,34 +36,47 @@ void use_instruction_set(const std::string& name) {
       concat("name must be one of ", choices, " on this processor, got '", name, "'"));
 }
 
-nb::list plan_moe(Call& call) {
-  nb::dict only;
-  only["name"] = "vector";
-  only["scratch_bytes"] = cpu::moe_scratch_bytes(read_moe_call(call));
-  return nb::list(nb::make_tuple(only));
+nb::list only_config(int64_t scratch_bytes) {
+  nb::dict config;
+  config["name"] = "vector";
+  config["scratch_bytes"] = scratch_bytes;
+  return nb::list(nb::make_tuple(config));
 }
 
-ffi::Error moe(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-               ffi::Dictionary attributes) {
+nb::list plan_moe(Call& call) { return only_config(cpu::moe_scratch_bytes(read_moe_call(call))); }
+
+nb::list plan_matmul(Call& call) {
+  return only_config(cpu::matmul_scratch_bytes(read_cpu_matmul_call(call)));
+}
+
+template <auto kRead, auto kRun>
+ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
   return catching([&] {
     Call call = Call::from_xla(operands, results, attributes).front();
     const cpu::Threads threads = {
         static_cast<int>(pool.num_threads()),
         [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
-    cpu::run_moe(read_moe_call(call), call.scratch(), *chosen_set, threads);
+    kRun(kRead(call), call.scratch(), *chosen_set, threads);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(
-    kMoe, moe, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+auto binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
+
+XLA_FFI_DEFINE_HANDLER(kMoe, (handle<read_moe_call, cpu::run_moe>), binding());
+XLA_FFI_DEFINE_HANDLER(kMatmul, (handle<read_cpu_matmul_call, cpu::run_matmul>), binding());
 
 }  // namespace
 
 NB_MODULE(_cpu, module) {
   nb::dict handlers;
   handlers["moe"] = to_capsule(kMoe);
+  handlers["matmul"] = to_capsule(kMatmul);
   export_handlers(module, handlers);
   export_planner(module, "moe", plan_moe);
+  export_planner(module, "matmul", plan_matmul);
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set, nb::arg("name"),
              "Makes all later calls in this process use the named instruction set.");

@@ -33,6 +33,7 @@ ExpertStack read_stack(Call& call, const std::string& prefix, const std::string&
     const Weights weights = read_weights(call, name, leading, columns, depth, format.depth_first);
     require(weights.dtype == format.weights, "it needs matrices of one dtype, got ",
             name_of(format.weights), " and ", name_of(weights.dtype));
+    require(!weights.scales || !weights.depth_first, "quantised weights must lie as [out, in]");
     const Shape bias = stacked(leading, {columns});
     return Projection{weights, call.optional_operand<float>(name + "_bias", Dtype::kF32, bias)};
   };

@@ -8,12 +8,16 @@ void read_scales(Weights& weights, const Buffer& scales, const Shape& leading) {
   const Dtype dtype = weights.scale_dtype = scales.dtype;
   require(is_wide_float(dtype) || dtype == Dtype::kE8m0, scales.name, " cannot be ",
           name_of(dtype));
-  const bool in_blocks = dtype == Dtype::kF32 && scales.extent(rank - 2, rank) != weights.columns;
+  const size_t column_axis = rank - 2 + weights.depth_first,
+               depth_axis = 2 * rank - 3 - column_axis;
+  const bool in_blocks =
+      dtype == Dtype::kF32 && scales.extent(column_axis, rank) != weights.columns;
   weights.block_columns = in_blocks ? kScaleBlock : 1;
   weights.group = kMinGroup;
-  while (weights.groups() > std::max(scales.extent(rank - 1, rank), 1)) weights.group *= 2;
-  weights.scales =
-      scales.as<const void>(dtype, stacked(leading, {weights.column_blocks(), weights.groups()}));
+  while (weights.groups() > std::max(scales.extent(depth_axis, rank), 1)) weights.group *= 2;
+  Shape shape = stacked(leading, {0, 0});
+  shape[column_axis] = weights.column_blocks(), shape[depth_axis] = weights.groups();
+  weights.scales = scales.as<const void>(dtype, shape);
 }
 
 }  // namespace
@@ -32,10 +36,7 @@ Weights read_weights(Call& call, const std::string& name, const Shape& leading, 
                      .columns = columns,
                      .depth = depth,
                      .depth_first = depth_first};
-  if (!is_wide_float(codes.dtype)) {
-    require(!depth_first, "quantised weights must lie as [out, in]");
-    read_scales(weights, call.operand(name + ".scale"), leading);
-  }
+  if (!is_wide_float(codes.dtype)) read_scales(weights, call.operand(name + ".scale"), leading);
   return weights;
 }
 

@@ -17,7 +17,7 @@ struct Weights {
   int columns, depth;
   int block_columns;  // That share a scale: 1, or 128 with f32 scales.
   int group;          // The same along the depth: a power of two, which may exceed the depth.
-  bool depth_first;   // Only for float weights.
+  bool depth_first;   // Then the scales lie so too. In the expert layer, only for floats.
 
   constexpr int column_blocks() const { return ceil_div(columns, block_columns); }
   constexpr int groups() const { return ceil_div(depth, group); }

@@ -10,4 +10,7 @@ namespace megamoe::cpu {
 // The fastest comes first. There is always at least one.
 std::vector<const InstructionSet*> supported_instruction_sets();
 
+// Throws for a format that the kernel lacks.
+const Product& product_of(const MoeFormat& format, const InstructionSet& isa);
+
 }  // namespace megamoe::cpu

@@ -1,4 +1,4 @@
-// The FP8 mixture-of-experts layer on a CPU. docs/cpu.md explains the method.
+// The mixture-of-experts layer on a CPU. docs/cpu.md explains the method.
 #pragma once
 
 #include <cstdint>

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/work.h"
+#include "cpu/prefetcher.h"
 
 namespace megamoe::cpu {
 namespace {

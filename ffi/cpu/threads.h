@@ -1,7 +1,11 @@
 // A parallel loop on borrowed threads.
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <vector>
+
+#include "common/arithmetic.h"
 
 namespace megamoe::cpu {
 
@@ -16,5 +20,24 @@ struct Threads {
 // even if no scheduled task ever starts, as when every thread of the pool is itself a caller.
 // A thread mostly gets consecutive indices, which makes `index + 1` worth prefetching.
 void parallel_for(const Threads& threads, int count, const std::function<void(int)>& body);
+
+// For work that only passes once over each of a row's `width` channels.
+template <class Body>
+void for_each_row(const Threads& threads, int num_rows, int width, Body body) {
+  constexpr int kChannelsPerTask = 1 << 14;  // Fewer are quicker than waking a thread.
+  const int per_task = ceil_div(kChannelsPerTask, width);
+  parallel_for(threads, ceil_div(num_rows, per_task), [&](int task) {
+    const int end = std::min(num_rows, (task + 1) * per_task);
+    for (int row = task * per_task; row < end; ++row) body(row);
+  });
+}
+
+// Calls `body(tile, next)`, where `next` is the one that its thread will probably take next.
+template <class Tile, class Body>
+void for_each_tile(const Threads& threads, const std::vector<Tile>& tiles, Body body) {
+  const int count = tiles.size();
+  parallel_for(threads, count,
+               [&](int index) { body(tiles[index], tiles[std::min(index + 1, count - 1)]); });
+}
 
 }  // namespace megamoe::cpu

@@ -1,58 +1,72 @@
-// The pieces of work that moe.cc hands to an instruction set.
+// The work that moe.cc and matmul.cc hand to an instruction set.
 #pragma once
 
 #include <cstdint>
 
 #include "common/moe_problem.h"
+#include "cpu/matmul_problem.h"
+#include "cpu/product.h"
+#include "cpu/tiles.h"
 
 namespace megamoe::cpu {
 
-inline constexpr int kCacheLine = 64;
-
-// The most rows that share one pass over an expert's weights. Their totals live on the stack.
-inline constexpr int kMaxGroupRows = 192;
-
-// Rows rounded to e4m3 and kept in the type that the instruction set multiplies.
-struct QuantizedRows {
-  void* values;   // [blocks, count, 128]
-  float* scales;  // [blocks, count]
-  int count;
-};
-
 // A run of tokens that fits in the scratch. A row is one token's visit to one expert.
-struct Chunk {
+struct MoeChunk {
   const MoeProblem* problem;
+  const Product* product;
   int first_token;
-  QuantizedRows tokens;
+  Rows tokens;
   const int32_t* row_of_slot;   // [tokens, top_k + num_shared]; -1 where the slot is skipped
   const int32_t* token_of_row;  // [rows]
-  uint16_t* outputs;            // [rows, hidden] in bf16
+  void* results;                // [rows, hidden]
 };
 
 // Consecutive rows that go to the same expert.
-struct Group {
+struct Batch {
   const ExpertStack* stack;
   int64_t expert_idx;  // Counted over all layers.
   int first_row;
-  QuantizedRows intermediate;
+  Rows intermediate;
 };
 
-// Up to 128 output columns of one projection, for the rows of one group.
-struct Tile {
-  const Group* group;
-  int block_idx;
+struct MoeTile {
+  const Batch* batch;
+  int first_column, columns;
+};
+
+// A run of rows of x that fits in the scratch.
+struct MatmulChunk {
+  const MatmulProblem* problem;
+  const Product* product;
+  int first_row;
+  Rows rows;
+};
+
+struct MatmulTile {
+  int first_row, rows;  // Within the chunk.
+  int first_column, columns;
+};
+
+// These serve every format. `next` is the tile that this thread will probably take next.
+struct Steps {
+  void (*store_token)(const MoeChunk&, int token_idx);
+  void (*gate_and_up)(const MoeChunk&, MoeTile tile, MoeTile next);
+  void (*down)(const MoeChunk&, MoeTile tile, MoeTile next);
+  void (*combine_token)(const MoeChunk&, int token_idx);
+
+  void (*store_row)(const MatmulChunk&, int row);
+  void (*multiply_tile)(const MatmulChunk&, MatmulTile tile, MatmulTile next);
 };
 
 struct InstructionSet {
   const char* name;
-  int operand_bytes;
-  void (*quantize_token)(const Chunk&, int token_idx);
-  // `next` is the tile that this thread will probably take next.
-  void (*gate_and_up)(const Chunk&, Tile tile, Tile next);
-  void (*down)(const Chunk&, Tile tile, Tile next);
-  void (*combine_token)(const Chunk&, int token_idx);
+  // Null for a format that it lacks. Every set has the same formats.
+  const Product* (*product_for)(Dtype weights, Dtype rows);
+  // Shared by the sets whose vectors have the same width.
+  const Steps* steps;
 };
 
-extern const InstructionSet kAvx512Bf16, kAvx512, kAvx2, kPortable;
+extern const InstructionSet kAvx512Bf16, kAvx512Vnni, kAvx512, kAvx2, kNeonDot, kPortable;
+extern const Steps kAvx512Steps, kAvx2Steps, kPortableSteps;
 
 }  // namespace megamoe::cpu

@@ -113,5 +113,5 @@ SAMPLES = (
 
 TYPICAL = {
     "mega_moe with FP8 experts": SAMPLES[0],
-    "matmul, alone or with a collective": SAMPLES[3],
+    "matmul, alone or with a collective": SAMPLES[4],
 }

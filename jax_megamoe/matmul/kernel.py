@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_megamoe.matmul import staging
+from jax_megamoe.matmul import cpu, staging
 from jax_megamoe.matmul.operands import Operands, Options, product_shape, result_shape, sizes
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import choice, kernel_call
@@ -21,6 +21,8 @@ def refusal(implementation: str, operands: Operands, options: Options) -> str | 
     """Why a native kernel cannot run this call, or `None` if it can. An empty one needs none."""
     if 0 in sizes(operands, options):
         return None
+    if implementation == "cpu":
+        return cpu.refusal(operands, options)
     return kernel_call.refusal(functools.partial(_call, implementation, options=options), operands)
 
 
@@ -41,8 +43,6 @@ def _cost(m: int, n: int, config: Config) -> int:
 
 
 def _call(implementation: str, operands: Operands, options: Options) -> KernelCall:
-    if implementation == "cpu":
-        raise Refused('the matmul ops have no CPU kernel; "reference" is the fastest there')
     _check_stageable(operands, options)
     n = sizes(operands, options)[2]
     matrices = staging.as_rows(operands.x), operands.w, int(options.transpose_w)
@@ -51,7 +51,7 @@ def _call(implementation: str, operands: Operands, options: Options) -> KernelCa
     inputs = {
         "x": x.codes,
         "w": w.codes.T if must_transpose else w.codes,
-        "addend": _addend(operands.addend, staging.zero_point_term(*matrices), n),
+        "addend": staging.addend(operands.addend, staging.zero_point_term(*matrices), n),
         "bias": None if operands.bias is None else operands.bias.astype(jnp.float32),
         "residual": None if operands.residual is None else operands.residual.reshape(-1, n),
     }
@@ -93,14 +93,6 @@ def _reads_either_layout(x: staging.Factor, w: staging.Factor) -> bool:
     """wgmma reads `[k, n]` only as 16-bit elements. With groups, only int8 weights come so."""
     grouped = x.group or w.group
     return x.codes.dtype.itemsize == 2 and (w.codes.dtype == jnp.int8 or not grouped)
-
-
-def _addend(given: jax.Array | None, zero_points: jax.Array | None, n: int) -> jax.Array | None:
-    """Their sum in float32, as `[1, n]` or `[m, n]`."""
-    if given is None:
-        return zero_points
-    rows = given.reshape(-1, n).astype(jnp.float32)
-    return rows if zero_points is None else rows + zero_points
 
 
 def _scatter_run(operands: Operands, options: Options) -> int:

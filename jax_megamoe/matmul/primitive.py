@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_megamoe.matmul import kernel, reference
+from jax_megamoe.matmul import cpu, kernel, reference
 from jax_megamoe.matmul.operands import Operands, Options, product_shape, result_shape, sizes
 from jax_megamoe.runtime import axes, choice
 from jax_megamoe.runtime.primitive import define_primitive
@@ -46,6 +46,9 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
     implementation = choice.choose("matmul", options.implementation, platform, refusal)
     if implementation == "reference" or 0 in sizes(operands, options):
         return reference.matmul(operands, options)
+    if implementation == "cpu":
+        declines = options.implementation is None and cpu.is_slower_than_xla(operands, options)
+        return (reference.matmul if declines else cpu.matmul)(operands, options)
     rows = kernel.matmul_call(implementation, operands, options).run()["y"]
     return rows.reshape(result_shape(operands, options))
 

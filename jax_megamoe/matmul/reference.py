@@ -13,10 +13,15 @@ MAX_INT32_DEPTH = 2**31 // 128**2 - 1
 
 
 def matmul(operands: Operands, options: Options) -> jax.Array:
-    partial = _product(operands.x, operands.w, options.transpose_w)
+    product = _product(operands.x, operands.w, options.transpose_w)
+    return finish(partial_result(product, operands, options), operands, options)
+
+
+def partial_result(product: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    """This rank's, in the wire dtype, from `x @ w` in float32."""
     if operands.addend is not None:
-        partial += spread(operands.addend, partial.shape)
-    return finish(partial.astype(options.wire_dtype), operands, options)
+        product += spread(operands.addend, product.shape)
+    return product.astype(options.wire_dtype)
 
 
 def finish(partial: jax.Array, operands: Operands, options: Options) -> jax.Array:
@@ -62,19 +67,20 @@ def sums_in_int32(x: QArray, w: QArray, transpose_w: bool) -> bool:
     )
 
 
-def _product(x: Matrix, w: Matrix, transpose_w: bool) -> jax.Array:
-    """`x @ w` in float32."""
-    if isinstance(x, QArray) and isinstance(w, QArray) and sums_in_int32(x, w, transpose_w):
-        return _integer_product(x, w, transpose_w)
-    plain = not isinstance(x, QArray) and not isinstance(w, QArray) and x.dtype == w.dtype
-    dtype = x.dtype if plain else jnp.float32
-    return dot(values(x, dtype), values(w, dtype), transpose_w, jnp.float32)
-
-
-def _integer_product(x: QArray, w: QArray, transpose_w: bool) -> jax.Array:
-    total = dot(x.qvalue.astype(jnp.int8), w.qvalue.astype(jnp.int8), transpose_w, jnp.int32)
+def scaled(sums: jax.Array, x: QArray, w: QArray, transpose_w: bool) -> jax.Array:
+    """`x @ w` in float32, from the int32 product of their codes."""
     for axis in range(x.ndim - 1):
         x = layout.reblocked(x, axis, 1)
     column_scale = layout.reblocked(w, 0 if transpose_w else 1, 1).scale.ravel()
-    scale = spread(x.scale, total.shape) * spread(column_scale, total.shape)
-    return total.astype(jnp.float32) * scale
+    scale = spread(x.scale, sums.shape) * spread(column_scale, sums.shape)
+    return sums.astype(jnp.float32) * scale
+
+
+def _product(x: Matrix, w: Matrix, transpose_w: bool) -> jax.Array:
+    """`x @ w` in float32."""
+    if isinstance(x, QArray) and isinstance(w, QArray) and sums_in_int32(x, w, transpose_w):
+        sums = dot(x.qvalue.astype(jnp.int8), w.qvalue.astype(jnp.int8), transpose_w, jnp.int32)
+        return scaled(sums, x, w, transpose_w)
+    plain = not isinstance(x, QArray) and not isinstance(w, QArray) and x.dtype == w.dtype
+    dtype = x.dtype if plain else jnp.float32
+    return dot(values(x, dtype), values(w, dtype), transpose_w, jnp.float32)

@@ -51,7 +51,7 @@ def as_rows(x: Matrix) -> Matrix:
 
 def factors(x: Matrix, w: Matrix, k_axis: int) -> tuple[Factor, Factor]:
     """The kernel's operands for `x`, `[m, k]`, times `w`, leaving out `zero_point_term`."""
-    x, w = _without_zero_point(x), _without_zero_point(w)
+    x, w = without_zero_point(x), without_zero_point(w)
     if isinstance(x, QArray) and isinstance(w, QArray):
         if reference.sums_in_int32(x, w, transpose_w=bool(k_axis)):
             return _factor(x, 1, jnp.int8), _factor(w, k_axis, jnp.int8)
@@ -69,7 +69,7 @@ def zero_point_term(x: Matrix, w: Matrix, k_axis: int) -> jax.Array | None:
     """What the zero points add to the product: each meets one group's sum of the other matrix."""
     term = None
     if isinstance(w, QArray) and w.zero_point is not None:
-        rows = reference.values(_without_zero_point(x), jnp.float32)
+        rows = reference.values(without_zero_point(x), jnp.float32)
         term = _offsets_times(w, w.zero_point, k_axis, rows).T
     if isinstance(x, QArray) and x.zero_point is not None:
         columns = jnp.moveaxis(reference.values(w, jnp.float32), k_axis, 1)
@@ -78,7 +78,15 @@ def zero_point_term(x: Matrix, w: Matrix, k_axis: int) -> jax.Array | None:
     return term
 
 
-def _without_zero_point(matrix: Matrix) -> Matrix:
+def addend(given: jax.Array | None, zero_points: jax.Array | None, n: int) -> jax.Array | None:
+    """Their sum in float32, as `[1, n]` or `[m, n]`."""
+    if given is None:
+        return zero_points
+    rows = given.reshape(-1, n).astype(jnp.float32)
+    return rows if zero_points is None else rows + zero_points
+
+
+def without_zero_point(matrix: Matrix) -> Matrix:
     return dataclasses.replace(matrix, zero_point=None) if isinstance(matrix, QArray) else matrix
 
 

@@ -5,7 +5,7 @@ from jax_megamoe.runtime import native
 KERNEL = native.load("cpu")
 
 
-@pytest.fixture(params=["avx512_bf16", "avx512", "avx2", "portable"])
+@pytest.fixture(params=["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "portable"])
 def instruction_set(request):
     """Runs the test once on each instruction set."""
     if request.param not in KERNEL.instruction_sets():

@@ -63,6 +63,19 @@ def test_every_token_value_rounds_to_nearest_even(dtype):
     np.testing.assert_array_equal(through_down(x), oracle.round_to_e4m3(x.astype(float)))
 
 
+def test_int8_rows_round_to_nearest_even_and_meet_the_largest_weights():
+    """Pairs of the largest products would saturate a sum in 16 bits."""
+    identity, scale = IDENTITY.astype(np.int8), np.ones((1, WIDTH, 1), np.float32)
+    down = np.random.default_rng(0).choice([-128, 127], identity.shape).astype(np.int8)
+    matrices = (mm.QArray(w, scale, block=(1, None)) for w in (0 * identity, identity, down))
+    experts = mm.Experts(*matrices, gate_bias=np.full((1, WIDTH), 32, np.float32))
+    x = np.resize(np.arange(-254, 255) / 2, (8, WIDTH)).astype(np.float32)
+    x[:, 0], x[-2], x[-1] = 127, 127, -127
+    ids = np.zeros((len(x), 1), np.int32)
+    case = Case(x, ids, np.full(ids.shape, 1 / 32, np.float32), experts, compute_dtype=np.int8)
+    np.testing.assert_array_equal(case.run("cpu"), oracle.round_to_bf16(np.rint(x) @ down[0].T))
+
+
 def test_every_finite_token_code_is_exact():
     x = rows_led_by_448(FINITE_CODES)
     np.testing.assert_array_equal(through_down(unscaled(x, (1, 128))), x.astype(float))

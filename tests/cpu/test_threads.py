@@ -53,3 +53,22 @@ np.save(sys.argv[1], random_case(dtype=np.float32).run("cpu"))
     command = [sys.executable, "-c", script, tmp_path / "y.npy"]
     subprocess.run(command, check=True, timeout=120, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert_same_bits(np.load(tmp_path / "y.npy"), random_case(dtype=np.float32).run("cpu"))
+
+
+def test_a_caller_with_a_small_stack():
+    script = f"""
+import sys, threading
+sys.path[:] = {sys.path!r}
+import jax
+from support.moe_formats import FORMS
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+cases = [FORMS[name].case() for name in ("fp8", "f16", "f32 in_out")]
+expected, results = [case.run("cpu") for case in cases], []
+threading.stack_size(192 << 10)
+thread = threading.Thread(target=lambda: results.extend(case.run("cpu") for case in cases))
+thread.start()
+thread.join()
+assert all((y == wanted).all() for y, wanted in zip(results, expected, strict=True))
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env=environment)

@@ -8,20 +8,19 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import number_formats as nf
-from support.implementations import make_mesh
-from support.matmul_cases import BF16, F16, F32, FORMATS, IMPLEMENTATIONS, Case
+from support.implementations import ALL, make_mesh
+from support.matmul_cases import BF16, F16, F32, FORMATS, Case, formats_on
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
 
-every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+every_implementation = pytest.mark.parametrize("implementation", ALL)
 both_paths = pytest.mark.parametrize("fused", [False, True], ids=["xla", "workspace"])
 both_ops = pytest.mark.parametrize("scatter_axis", [None, 0], ids=["all_reduce", "reduce_scatter"])
 
 
-@every_implementation
 @both_paths
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("form", "implementation"), formats_on(ALL))
 def test_every_format(form, fused, implementation):
     # Ranks, layouts and ops take turns, so that each format meets two of each.
     turn = list(FORMATS).index(form) + fused
@@ -135,7 +134,13 @@ def test_meshes_of_several_explicit_axes(axis_name, fused, implementation):
 @every_implementation
 @pytest.mark.parametrize(
     ("form", "gather_axis"),
-    [("bf16", 0), ("e4m3 in blocks", 1), ("e5m2 per tensor", 1), ("mxfp4", 0), ("int8", 2)],
+    [
+        ("bf16", 0),
+        ("e4m3 in blocks", 1),
+        ((FORMATS["e5m2 per tensor"][0], BF16), 1),
+        ("mxfp4", 0),
+        ("int8", 2),
+    ],
 )
 def test_all_gather_matmul(form, gather_axis, implementation):
     case = Case.random(form, (4, 6), 128, 256, ranks=2, terms="bias")

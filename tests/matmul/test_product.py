@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.matmul_cases import BF16, F16, F32, FORMATS, IMPLEMENTATIONS, Case
+from support.implementations import ALL
+from support.matmul_cases import BF16, F16, F32, FORMATS, Case, formats_on
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
 
-every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+every_implementation = pytest.mark.parametrize("implementation", ALL)
 
 
-@every_implementation
 @pytest.mark.parametrize("transpose_w", [False, True])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("form", "implementation"), formats_on(ALL))
 def test_every_format(form, transpose_w, implementation):
     # Every axis ends in a short block and a short tile.
     rows = (2, 67) if transpose_w else 21

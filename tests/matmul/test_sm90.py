@@ -126,8 +126,6 @@ def test_a_named_kernel_gives_its_reason(forms, k, n, message):
 
 def test_other_refusals():
     x, huge = np.ones((16, 16), BF16), jax.ShapeDtypeStruct((2**28 + 1, 16), BF16)
-    with pytest.raises(NotImplementedError, match="no CPU kernel"):
-        mm.matmul(x, x, implementation="cpu")
     with pytest.raises(NotImplementedError, match="up to 268435456 rows"):
         jax.eval_shape(lambda huge: mm.matmul(huge, x, implementation="interpret"), huge)
     with pytest.raises(NotImplementedError, match="leave workspace out to scatter columns"):

@@ -7,12 +7,13 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import number_formats as nf
-from support.matmul_cases import BF16, F16, F32, IMPLEMENTATIONS, Case, random_matrix
+from support.implementations import ALL
+from support.matmul_cases import BF16, F16, F32, Case, random_matrix
 from support.tolerance import assert_tokens_close
 
 import jax_megamoe as mm
 
-every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+every_implementation = pytest.mark.parametrize("implementation", ALL)
 both_paths = pytest.mark.parametrize("fused", [False, True], ids=["xla", "workspace"])
 both_ops = pytest.mark.parametrize("scatter_axis", [None, 1], ids=["all_reduce", "reduce_scatter"])
 # Relative L2 errors of a row: a few roundings to the gradient's dtype.

@@ -6,6 +6,7 @@ import functools
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -56,6 +57,20 @@ FORMATS = {
     "mxfp4": (MX4, MX4),
     "mxfp4 weights": (BF16, MX4),
 }
+
+
+def formats_on(implementations):
+    """Pairs of a format's name and an implementation that takes it."""
+    lacking = {
+        name for name, (_, w) in FORMATS.items() if getattr(w, "qtype", 0) in (nf.E5M2, HIF8)
+    }
+    entries = [pytest.param(one) if isinstance(one, str) else one for one in implementations]
+    return [
+        pytest.param(name, *entry.values, marks=entry.marks)
+        for name in FORMATS
+        for entry in entries
+        if entry.values != ("cpu",) or name not in lacking
+    ]
 
 
 def random_elements(rng, shape, qtype):

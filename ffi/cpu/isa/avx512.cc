@@ -3,25 +3,34 @@
 
 #include <immintrin.h>
 
-#include "cpu/vector/f32_operands.h"
+#include "cpu/vector/products.h"
 #include "cpu/vector/steps.h"
 
 namespace megamoe::cpu {
 namespace {
 
-// The form without a mask draws a false warning from GCC 12.
-MEGAMOE_INLINE Floats widen(Halves halves) { return _mm512_maskz_cvtph_ps(-1, __m256i(halves)); }
+// The forms without a mask draw a false warning from GCC 12.
+struct Avx512 {
+  using Operand = float;
+  using Sums = Floats;
+  static constexpr int kRegisters = 32, kDecodingRows = 6;
 
-struct Avx512 : F32Operands<widen> {
-  static constexpr int kRows = 6, kDirectRows = 6, kNarrowRows = 0;
+  static MEGAMOE_INLINE Floats multiply_add(Floats sums, Bits weights, Bits inputs) {
+    return _mm512_fmadd_ps(Floats(weights), Floats(inputs), sums);
+  }
 
-  static MEGAMOE_INLINE Floats multiply_add(Floats sum, Floats weights, Floats inputs) {
-    return _mm512_fmadd_ps(weights, inputs, sum);
+  static MEGAMOE_INLINE Floats widen(Halves halves) {
+    return _mm512_maskz_cvtph_ps(-1, __m256i(halves));
+  }
+
+  static MEGAMOE_INLINE Floats look_up_floats(Floats table, Bits indices) {
+    return _mm512_maskz_permutexvar_ps(-1, __m512i(indices), table);
   }
 };
 
 }  // namespace
 
-constinit const InstructionSet kAvx512 = make_instruction_set<Avx512>("avx512");
+constinit const Steps kAvx512Steps = kSteps;
+constinit const InstructionSet kAvx512 = {"avx512", f32_product<Avx512>, &kAvx512Steps};
 
 }  // namespace megamoe::cpu

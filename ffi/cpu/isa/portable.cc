@@ -5,39 +5,51 @@
 #include <arm_neon.h>
 #endif
 
-#include "cpu/vector/f32_operands.h"
+#include "cpu/vector/products.h"
 #include "cpu/vector/steps.h"
 
 namespace megamoe::cpu {
 namespace {
 
+struct Portable {
+  using Operand = float;
+  using Sums = Floats;
+
 #ifdef __aarch64__
-MEGAMOE_INLINE Floats widen(Halves halves) { return vcvt_f32_f16(float16x4_t(halves)); }
+  static constexpr int kRegisters = 32, kDecodingRows = 6;
 
-struct Portable : F32Operands<widen> {
-  static constexpr int kRows = 5, kDirectRows = 0, kNarrowRows = 0;
-
-  static MEGAMOE_INLINE Floats multiply_add(Floats sum, Floats weights, Floats inputs) {
-    return vfmaq_f32(sum, weights, inputs);
+  static MEGAMOE_INLINE Floats multiply_add(Floats sums, Bits weights, Bits inputs) {
+    return vfmaq_f32(sums, Floats(weights), Floats(inputs));
   }
-};
+
+  static MEGAMOE_INLINE Floats widen(Halves halves) { return vcvt_f32_f16(float16x4_t(halves)); }
+
+  static MEGAMOE_INLINE Bytes look_up_bytes(Bytes table, Bytes indices) {
+    return Bytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+  }
 #else
-MEGAMOE_INLINE Floats widen(Halves halves) {
-  return from_f16(__builtin_convertvector(halves, Bits));
-}
+  static constexpr int kRegisters = 16, kDecodingRows = 1;
 
-struct Portable : F32Operands<widen> {
-  static constexpr int kRows = 2, kDirectRows = 0, kNarrowRows = 0;
-
-  // A product of two e4m3 values is exact in f32, so this equals a fused multiply-add.
-  static MEGAMOE_INLINE Floats multiply_add(Floats sum, Floats weights, Floats inputs) {
-    return sum + weights * inputs;
+  // Unless the rows are f32, a product is exact, and this equals a fused multiply-add.
+  static MEGAMOE_INLINE Floats multiply_add(Floats sums, Bits weights, Bits inputs) {
+    return sums + Floats(weights) * Floats(inputs);
   }
-};
+
+  static MEGAMOE_INLINE Floats widen(Halves halves) {
+    return from_f16(__builtin_convertvector(halves, Bits));
+  }
+
+  static MEGAMOE_INLINE Bytes look_up_bytes(Bytes table, Bytes indices) {
+    Bytes found = {};
+    MEGAMOE_UNROLL for (uint8_t i = 0; i < 16; ++i) found |= Bytes(indices == i) & table[i];
+    return found;
+  }
 #endif
+};
 
 }  // namespace
 
-constinit const InstructionSet kPortable = make_instruction_set<Portable>("portable");
+constinit const Steps kPortableSteps = kSteps;
+constinit const InstructionSet kPortable = {"portable", f32_product<Portable>, &kPortableSteps};
 
 }  // namespace megamoe::cpu

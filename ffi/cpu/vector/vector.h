@@ -13,6 +13,8 @@
 #define MEGAMOE_INLINE_LAMBDA __attribute__((always_inline))
 #define MEGAMOE_INLINE inline MEGAMOE_INLINE_LAMBDA
 #define MEGAMOE_OUTLINE __attribute__((noinline))
+// For loops over registers.
+#define MEGAMOE_UNROLL _Pragma("GCC unroll 16")
 
 namespace megamoe::cpu {
 namespace {
@@ -52,6 +54,9 @@ MEGAMOE_INLINE void store_low_halves(uint16_t* target, Bits bits) {
   store(target, __builtin_convertvector(bits, Vector<uint16_t, kLanes>));
 }
 
+MEGAMOE_INLINE Floats to_floats(Floats x) { return x; }
+MEGAMOE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
 MEGAMOE_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Both keep a NaN in `x`.
@@ -72,6 +77,11 @@ MEGAMOE_INLINE Bytes shuffle(Bytes a, Bytes b) {
   }(std::make_integer_sequence<int, kVectorBytes / sizeof(T)>());
 }
 
+template <class T, auto kSource>
+MEGAMOE_INLINE Bytes shuffle(Bytes a) {
+  return shuffle<T, kSource>(a, a);
+}
+
 // x86 shuffles are cheapest inside pieces of 16 bytes.
 constexpr int kPieceBytes = 16;
 constexpr int kPieces = kVectorBytes / kPieceBytes;
@@ -89,16 +99,14 @@ MEGAMOE_INLINE Bytes zip(Bytes a, Bytes b) {
   return shuffle<T, zip_source<T, kHalf>>(a, b);
 }
 
-// Inside each piece, word j of vector i becomes word i of vector j.
-MEGAMOE_INLINE void transpose_words(Bytes (&vectors)[8]) {
-  for (int round = 1; round < 8; round *= 2) {
-    Bytes result[8];
-    for (int i = 0; i < 4; ++i) {
-      result[2 * i] = zip<uint16_t, 0>(vectors[i], vectors[i + 4]);
-      result[2 * i + 1] = zip<uint16_t, 1>(vectors[i], vectors[i + 4]);
-    }
-    for (int i = 0; i < 8; ++i) vectors[i] = result[i];
-  }
+constexpr uint64_t halves_side_by_side(int index) { return index % 2 * kPieces + index / 2; }
+
+// Alternates the elements of `a` and `b`, over their whole width.
+template <class T>
+MEGAMOE_INLINE void interleave(Bytes a, Bytes b, Bytes* result) {
+  a = shuffle<uint64_t, halves_side_by_side>(a);
+  b = shuffle<uint64_t, halves_side_by_side>(b);
+  result[0] = zip<T, 0>(a, b), result[1] = zip<T, 1>(a, b);
 }
 
 template <int kParity>

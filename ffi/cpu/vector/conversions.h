@@ -69,19 +69,60 @@ MEGAMOE_INLINE Bits to_bf16(Floats x) {
   return (x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | kQuietNan) >> 16;
 }
 
+// Code 0, which is 2^-127, becomes zero.
+MEGAMOE_INLINE Floats from_e8m0(Bits codes) {
+  return Floats(codes == 0xFF ? Bits{} + kQuietNan : codes << 23);
+}
+
+// NaN, which no integer can hold, becomes zero.
+MEGAMOE_INLINE Floats round_to_int8(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // Adding it pushes out the fraction.
+  return x == x ? (clip(x, 127.0f) + kRounder) - kRounder : Floats{};
+}
+
+// From the low bits of each lane, whose other bits are zero.
+MEGAMOE_INLINE Floats from_codes(Bits codes, Dtype dtype) {
+  if (dtype == Dtype::kBf16) return from_bf16(codes);
+  if (dtype == Dtype::kF32) return Floats(codes);
+  if (dtype == Dtype::kE8m0) return from_e8m0(codes);
+  return dtype == Dtype::kF16 ? from_f16(codes) : from_e4m3(codes);
+}
+
 MEGAMOE_INLINE Floats load_as_floats(const void* array, Dtype dtype, int64_t index) {
   if (dtype == Dtype::kF32) return load<Floats>(static_cast<const float*>(array) + index);
-  if (dtype == Dtype::kE4m3) {
-    return from_e4m3(load_widened(static_cast<const uint8_t*>(array) + index));
-  }
-  const Bits codes = load_widened(static_cast<const uint16_t*>(array) + index);
-  return dtype == Dtype::kBf16 ? from_bf16(codes) : from_f16(codes);
+  return from_codes(is_16_bit(dtype) ? load_widened(static_cast<const uint16_t*>(array) + index)
+                                     : load_widened(static_cast<const uint8_t*>(array) + index),
+                    dtype);
 }
 
 MEGAMOE_INLINE void store_rounded(void* array, Dtype dtype, int64_t index, Floats x) {
   if (dtype == Dtype::kF32) return store(static_cast<float*>(array) + index, x);
   store_low_halves(static_cast<uint16_t*>(array) + index,
                    dtype == Dtype::kBf16 ? to_bf16(x) : to_f16(x));
+}
+
+// Reads `count` elements, and fills the last vector of `values` with zeros.
+inline void load_floats(const void* array, Dtype dtype, int64_t first, int count, float* values) {
+  const int size = bytes_of(dtype), whole = count / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes)
+    store(values + i, load_as_floats(array, dtype, first + i));
+  if (whole == count) return;
+  uint8_t rest[kVectorBytes] = {};
+  std::memcpy(rest, static_cast<const uint8_t*>(array) + (first + whole) * size,
+              (count - whole) * size);
+  store(values + whole, load_as_floats(rest, dtype, 0));
+}
+
+// Writes `count` elements. `values` has whole vectors.
+inline void store_floats(void* array, Dtype dtype, int64_t first, int count, const float* values) {
+  const int size = bytes_of(dtype), whole = count / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes) {
+    store_rounded(array, dtype, first + i, load<Floats>(values + i));
+  }
+  if (whole == count) return;
+  uint8_t rest[kVectorBytes];
+  store_rounded(rest, dtype, 0, load<Floats>(values + whole));
+  std::memcpy(static_cast<uint8_t*>(array) + (first + whole) * size, rest, (count - whole) * size);
 }
 
 }  // namespace

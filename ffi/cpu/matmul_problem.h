@@ -1,0 +1,22 @@
+// One call of the matmul on a CPU: y = x @ w + addend.
+#pragma once
+
+#include <cstdint>
+
+#include "common/weights.h"
+
+namespace megamoe::cpu {
+
+struct MatmulProblem {
+  int num_rows;
+  const void* x;          // [rows, w.depth]
+  Dtype x_dtype;          // f16, bf16 or f32
+  const float* x_scales;  // [rows, ceil(w.depth / 128)], or null
+  Weights w;
+  const float* addend;    // [rows, w.columns], or null
+  int64_t addend_stride;  // 0 where one row serves all.
+  void* y;                // [rows, w.columns]
+  Dtype y_dtype;          // Also int32, for the exact product of 8-bit integers, with scales of 1.
+};
+
+}  // namespace megamoe::cpu

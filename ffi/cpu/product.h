@@ -1,0 +1,72 @@
+// `Product`: all that one format on one instruction set adds to the kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "common/weights.h"
+#include "cpu/prefetcher.h"
+
+namespace megamoe::cpu {
+
+// 128 channels of one row, rounded to its dtype, in the type and the order that a product
+// multiplies.
+template <class Operand>
+struct RowBlock {
+  Operand operands[kScaleBlock];
+  float scale;
+  // What each span's sum starts from, if the weights have an offset that it must cancel.
+  int32_t starts[7];
+
+  // The whole block is followed by its halves and then its quarters.
+  static constexpr int first_start(int span) { return kScaleBlock / span - 1; }
+};
+
+struct Rows {
+  void* blocks;  // [ceil(width / 128), count]
+  int count;
+
+  template <class Operand>
+  [[gnu::always_inline]] RowBlock<Operand>& at(int block_idx, int row) const {
+    return static_cast<RowBlock<Operand>*>(blocks)[int64_t{block_idx} * count + row];
+  }
+};
+
+// Some of them, in any order.
+struct ChosenRows {
+  Rows all;
+  const int32_t* indices;  // [count]
+  int count;
+};
+
+// Sums of products in float32, [rows, columns].
+struct Totals {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int row) const { return data + row * stride; }
+};
+
+inline constexpr int kPanelVectors = 4;
+
+// The weights of four vectors of columns, in one block of the depth. A lane is a column, and a pack
+// is the 32 bits of consecutive codes that fill a lane.
+struct Panel {
+  void* packs;  // [depth / codes in a pack, kPanelVectors] vectors, after room to decode them
+  const float* scales;  // [ceil(depth / span), kPanelVectors] vectors
+  int block_idx;
+  int depth;  // A multiple of 32.
+  int span;   // The depth over which neither the weights' nor the rows' scale changes.
+};
+
+struct Product {
+  int row_block_bytes;
+  // Whether each 16 bytes of a panel hold the first halves of four packs, and then the second
+  // halves.
+  bool split_packs;
+  // Takes 128 values that the rows' dtype holds.
+  void (*store_block)(const Rows&, int block_idx, int row, const float* values, float scale);
+  // Adds to the totals. Also advances the prefetcher, by half the bytes of the panel's codes.
+  void (*multiply)(const Panel&, const ChosenRows&, Totals, Prefetcher&);
+};
+
+}  // namespace megamoe::cpu

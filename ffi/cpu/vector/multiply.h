@@ -1,0 +1,177 @@
+// A panel of weights times rows: the one inner loop, for every format and instruction set.
+//
+// A lane is one column. It adds its products one after another along a span of the depth, and then
+// adds the scaled sum to its total. So no bit depends on how many rows or vectors are taken at
+// once, or on whether the panel was decoded beforehand.
+//
+// `Isa` supplies:
+//   Operand, Sums            what it multiplies, and the vector that it adds the products to
+//   kRegisters               how many vectors it has
+//   kDecodingRows            how many rows to multiply while decoding
+//   multiply_add(sum, w, x)  adds to each lane the products of the operands in that lane
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "cpu/product.h"
+#include "cpu/vector/decoder.h"
+
+namespace megamoe::cpu {
+namespace {
+
+constexpr int kPassRows = 6;
+
+// One trip through a panel, for as many rows as have their sums in the registers together.
+struct Pass {
+  const Panel& panel;
+  const ChosenRows& rows;
+  Totals totals;
+  Prefetcher& prefetcher;
+  Bits* packs;
+  int first_row = 0;
+};
+
+// A panel's first pass decodes and prefetches. If others follow, it leaves them the operands.
+enum PassKind { kOnlyPass, kFirstPass, kLaterPass };
+
+template <class Isa>
+constexpr int kStepDepth = sizeof(uint32_t) / sizeof(typename Isa::Operand);
+
+// A panel is decoded in place, since a second buffer would not fit in the L1 cache. Its operands
+// end where its packs do, so they overwrite only packs that have been read.
+template <class Isa, class Decoder>
+MEGAMOE_INLINE Bits* operands_of(Bits* packs) {
+  constexpr int kSteps = kScaleBlock / kStepDepth<Isa>;
+  return packs - (kSteps - kSteps / Decoder::kSteps) * kPanelVectors;
+}
+
+template <class Isa, class Decoder, PassKind kKind, int kRows>
+class Multiplier {
+  using Block = RowBlock<typename Isa::Operand>;
+  using Sums = typename Isa::Sums[kRows][kPanelVectors];
+
+  // Sums take three quarters of the registers, or half beside a decoder's.
+  static constexpr int kMaxSums = Isa::kRegisters * (Decoder::kSteps == 1 ? 6 : 4) / 8;
+  static constexpr int kVectors =
+      std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kPanelVectors);
+  // With narrow vectors and nothing to decode, the loop's own instructions would show.
+  static constexpr int kPacksPerTurn = Decoder::kSteps == 1 && kVectorBytes < kCacheLine ? 4 : 1;
+  static constexpr int kPrefetchedPerTurn = kPacksPerTurn * kVectors * kVectorBytes / 2;
+  static constexpr int kPackDepth = Decoder::kSteps * kStepDepth<Isa>;
+
+ public:
+  static MEGAMOE_OUTLINE void run(const Pass& pass) {
+    Multiplier self(pass);
+    for (int vector = 0; vector < kPanelVectors; vector += kVectors) self.add_spans(pass, vector);
+  }
+
+ private:
+  MEGAMOE_INLINE explicit Multiplier(const Pass& pass) : cursor_(pass.prefetcher) {
+    MEGAMOE_UNROLL for (int row = 0; row < kRows; ++row) {
+      blocks_[row] = &pass.rows.all.at<typename Isa::Operand>(
+          pass.panel.block_idx, pass.rows.indices[pass.first_row + row]);
+    }
+  }
+
+  MEGAMOE_INLINE void add_spans(const Pass& pass, int first_vector) {
+    const Panel& panel = pass.panel;
+    const Bits* packs = pass.packs + first_vector;
+    Bits* operands = operands_of<Isa, Decoder>(pass.packs) + first_vector;
+    const float* scales = panel.scales + first_vector * kLanes;
+    const Totals totals = {pass.totals[pass.first_row] + first_vector * kLanes, pass.totals.stride};
+    int64_t channel = 0, start_idx = Block::first_start(panel.span);
+    do {
+      Sums sums;
+      start(sums, start_idx++);
+      const int64_t end = std::min<int64_t>(channel + panel.span, panel.depth);
+      do {
+        if constexpr (kKind != kLaterPass) cursor_.advance<kPrefetchedPerTurn>();
+        MEGAMOE_UNROLL for (int i = 0; i < kPacksPerTurn; ++i) {
+          add_packs(sums, packs, operands, channel, std::make_integer_sequence<int, kVectors>());
+          packs += kPanelVectors, operands += Decoder::kSteps * kPanelVectors,
+              channel += kPackDepth;
+        }
+      } while (channel < end);
+      add_to_totals(sums, scales, totals);
+      scales += kPanelVectors * kLanes;
+    } while (channel < panel.depth);
+  }
+
+  MEGAMOE_INLINE void start(Sums& sums, int64_t start_idx) const {
+    MEGAMOE_UNROLL for (int row = 0; row < kRows; ++row) {
+      typename Isa::Sums sum = {};
+      if constexpr (requires { requires Isa::kUnsignedWeights; }) {
+        sum += blocks_[row]->starts[start_idx];
+      }
+      MEGAMOE_UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] = sum;
+    }
+  }
+
+  template <int... kVector>
+  MEGAMOE_INLINE void add_packs(Sums& sums, const Bits* packs, Bits* operands, int64_t channel,
+                                std::integer_sequence<int, kVector...>) const {
+    Decoder decoders[] = {Decoder(packs[kVector])...};
+    MEGAMOE_UNROLL for (int step = 0; step < Decoder::kSteps; ++step) {
+      const Bits weights[] = {decoders[kVector][step]...};
+      if constexpr (kKind == kFirstPass) {
+        ((operands[step * kPanelVectors + kVector] = weights[kVector]), ...);
+      }
+      MEGAMOE_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Bits inputs =
+            Bits{} + load<uint32_t>(blocks_[row]->operands + channel + step * kStepDepth<Isa>);
+        ((sums[row][kVector] = Isa::multiply_add(sums[row][kVector], weights[kVector], inputs)),
+         ...);
+      }
+    }
+  }
+
+  MEGAMOE_INLINE void add_to_totals(const Sums& sums, const float* scales, Totals totals) const {
+    float* total = totals.data;
+    MEGAMOE_UNROLL for (int row = 0; row < kRows; ++row, total += totals.stride) {
+      // Or the compiler would keep every row's address, and spill them.
+      asm volatile("" : "+r"(total));
+      const float row_scale = blocks_[row]->scale;
+      MEGAMOE_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const int lane = vector * kLanes;
+        const Floats scale = load<Floats>(scales + lane) * row_scale;
+        store(total + lane, load<Floats>(total + lane) + to_floats(sums[row][vector]) * scale);
+      }
+    }
+  }
+
+  Prefetcher::Cursor cursor_;
+  const Block* blocks_[kRows];
+};
+
+// For as many of `num_rows` as it can.
+template <class Isa, class Decoder, PassKind kKind, int kMostRows>
+MEGAMOE_INLINE void run_pass(const Pass& pass, int num_rows) {
+  if constexpr (kMostRows > 1) {
+    if (num_rows < kMostRows) return run_pass<Isa, Decoder, kKind, kMostRows - 1>(pass, num_rows);
+  }
+  Multiplier<Isa, Decoder, kKind, kMostRows>::run(pass);
+}
+
+template <class Isa>
+void run_later_passes(Pass& pass) {
+  for (; pass.first_row < pass.rows.count; pass.first_row += kPassRows) {
+    run_pass<Isa, Unchanged, kLaterPass, kPassRows>(pass, pass.rows.count - pass.first_row);
+  }
+}
+
+template <class Isa, class Decoder>
+void multiply(const Panel& panel, const ChosenRows& rows, Totals totals, Prefetcher& prefetcher) {
+  constexpr bool kDecodes = !std::is_base_of_v<Unchanged, Decoder>;
+  constexpr int kFirstRows = kDecodes ? Isa::kDecodingRows : kPassRows;
+  Pass pass = {panel, rows, totals, prefetcher, static_cast<Bits*>(panel.packs)};
+  if (rows.count <= kFirstRows)
+    return run_pass<Isa, Decoder, kOnlyPass, kFirstRows>(pass, rows.count);
+  Multiplier<Isa, Decoder, kDecodes ? kFirstPass : kOnlyPass, kFirstRows>::run(pass);
+  pass.packs = operands_of<Isa, Decoder>(pass.packs);
+  pass.first_row = kFirstRows;
+  run_later_passes<Isa>(pass);
+}
+
+}  // namespace
+}  // namespace megamoe::cpu

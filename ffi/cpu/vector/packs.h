@@ -1,0 +1,148 @@
+// Rearranges codes, of either layout, into a panel's packs. Only their width matters here.
+#pragma once
+
+#include "cpu/product.h"
+#include "cpu/vector/vector.h"
+
+namespace megamoe::cpu {
+namespace {
+
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+// One pack of each column of a panel.
+using Packs = Bytes[kPanelVectors];
+
+// Packing four vectors requests half as many bytes. The product requests the other half.
+constexpr int kPrefetchedPerFour = 2 * kVectorBytes;
+
+// Each piece gets the first halves of its four packs, and then their second halves.
+constexpr uint16_t split_source(int index) { return index / 8 * 8 + index % 4 * 2 + index % 8 / 4; }
+
+// One vector of codes from each of kLanes columns becomes kLanes vectors of packs. With 16-bit
+// `Part`s, the same shuffles give split packs.
+template <class Part>
+MEGAMOE_INLINE void transpose_square(const uint8_t* codes, int64_t stride, Packs* packs, int vector,
+                                     Prefetcher::Cursor& cursor) {
+  // Piece p of columns[c][j] holds packs 4j to 4j + 3 of column 4p + c.
+  Bytes columns[4][kPieces];
+  MEGAMOE_UNROLL for (int c = 0; c < 4; ++c, codes += stride) {
+    // Or the compiler would keep every column's offset, and spill most of them.
+    asm("" : "+r"(codes));
+    for (int p = 0; p < kPieces; ++p) columns[c][p] = load<Bytes>(codes + 4 * p * stride);
+    transpose_pieces(columns[c]);
+  }
+  MEGAMOE_UNROLL for (int j = 0; j < kPieces; ++j, packs += 4) {
+    cursor.advance<kPrefetchedPerFour>();
+    const Bytes a = columns[0][j], b = columns[1][j], c = columns[2][j], d = columns[3][j];
+    const Bytes even[] = {zip<Part, 0>(a, c), zip<Part, 1>(a, c)};
+    const Bytes odd[] = {zip<Part, 0>(b, d), zip<Part, 1>(b, d)};
+    MEGAMOE_UNROLL for (int half = 0; half < 2; ++half) {
+      packs[2 * half][vector] = zip<Part, 0>(even[half], odd[half]);
+      packs[2 * half + 1][vector] = zip<Part, 1>(even[half], odd[half]);
+    }
+  }
+}
+
+// Where each run is a column. Reads kPanelColumns runs of `bytes`, which is whole vectors.
+template <class Part>
+MEGAMOE_OUTLINE void pack_columns(const Window& window, int bytes, Packs* packs,
+                                  Prefetcher& prefetcher) {
+  Prefetcher::Cursor cursor(prefetcher);
+  const auto [start, stride] = std::pair(window.start, window.stride);
+  for (int vector = 0; vector < kPanelVectors; ++vector) {
+    const uint8_t* codes = start + vector * kLanes * stride;
+    for (int first = 0; first < bytes; first += kVectorBytes) {
+      transpose_square<Part>(codes + first, stride, packs + first / sizeof(uint32_t), vector,
+                             cursor);
+    }
+  }
+}
+
+// Each of a panel's columns gets a byte, with its 4-bit code in the low half.
+MEGAMOE_INLINE Words spread_nibbles(const uint8_t* codes) {
+  const Words pairs =
+      __builtin_convertvector((load<Vector<uint8_t, kVectorBytes / 2>>(codes)), Words);
+  return (pairs | pairs << 4) & 0x0F0F;
+}
+
+// Gives each of a panel's columns an element of `kJoined` bits, from as many depths as fill it.
+template <int kBits, int kJoined>
+MEGAMOE_INLINE void join_depths(const uint8_t* codes, int64_t stride, Bytes* joined) {
+  constexpr int kVectors = kJoined / 8;
+  if constexpr (kJoined == kBits) {
+    for (int i = 0; i < kVectors; ++i) joined[i] = load<Bytes>(codes + i * kVectorBytes);
+  } else if constexpr (kJoined == 8) {
+    joined[0] = Bytes(spread_nibbles(codes) | spread_nibbles(codes + stride) << 4);
+  } else {
+    using Half = std::conditional_t<kJoined == 32, uint16_t, uint8_t>;
+    Bytes low[kVectors / 2], high[kVectors / 2];
+    join_depths<kBits, kJoined / 2>(codes, stride, low);
+    join_depths<kBits, kJoined / 2>(codes + kJoined / 2 / kBits * stride, stride, high);
+    for (int i = 0; i < kVectors / 2; ++i) interleave<Half>(low[i], high[i], joined + 2 * i);
+  }
+}
+
+// Where each run is a depth. Reads `depth` runs of kPanelColumns codes.
+template <int kBits>
+MEGAMOE_OUTLINE void pack_depths(const Window& window, int depth, bool split, Packs* packs,
+                                 Prefetcher& prefetcher) {
+  Prefetcher::Cursor cursor(prefetcher);
+  const auto [codes, stride] = std::pair(window.start, window.stride);
+  for (int first = 0; first < depth; first += 32 / kBits, ++packs) {
+    cursor.advance<kPrefetchedPerFour>();
+    Packs joined;
+    join_depths<kBits, 32>(codes + first * stride, stride, joined);
+    MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+      (*packs)[vector] = split ? shuffle<uint16_t, split_source>(joined[vector]) : joined[vector];
+    }
+  }
+}
+
+// Fills a panel's packs from an area of at most its size, with zeros up to a multiple of 32 depths.
+class Packer {
+ public:
+  Packer(const Weights& matrix, bool split)
+      : matrix_(matrix), bits_(bits_of(matrix.dtype)), split_(split) {}
+
+  MEGAMOE_INLINE Packs* pack(const Area& area, Prefetcher& prefetcher) {
+    const Window window = codes_in(matrix_, area);
+    const int depth = round_up(area.depth, kMinGroup);
+    const int runs = matrix_.depth_first ? depth : kPanelColumns;
+    const int bytes =
+        matrix_.depth_first ? kPanelColumns * bits_ / 8 : round_up(depth * bits_ / 8, kVectorBytes);
+    // What lies beside the area only reaches packs or lanes that nobody uses.
+    if (depth == area.depth && window.can_read(runs, bytes)) {
+      read(window, runs, bytes, prefetcher);
+    } else {
+      read_padded(window, runs, bytes, prefetcher);
+    }
+    return packs_;
+  }
+
+ private:
+  MEGAMOE_INLINE void read(const Window& window, int runs, int bytes, Prefetcher& prefetcher) {
+    if (!matrix_.depth_first) {
+      return (split_ ? pack_columns<uint16_t> : pack_columns<uint32_t>)(window, bytes, packs_,
+                                                                        prefetcher);
+    }
+    if (bits_ == 32) return pack_depths<32>(window, runs, split_, packs_, prefetcher);
+    if (bits_ == 16) return pack_depths<16>(window, runs, split_, packs_, prefetcher);
+    if (bits_ == 8) return pack_depths<8>(window, runs, split_, packs_, prefetcher);
+    pack_depths<4>(window, runs, split_, packs_, prefetcher);
+  }
+
+  MEGAMOE_OUTLINE void read_padded(const Window& window, int runs, int bytes,
+                                   Prefetcher& prefetcher) {
+    alignas(Bytes) uint8_t buffer[sizeof(room_)];
+    read(window.padded(runs, bytes, buffer), runs, bytes, prefetcher);
+  }
+
+  const Weights& matrix_;
+  const int bits_;
+  const bool split_;
+  Packs room_[kScaleBlock];
+  Packs* const packs_ = room_ + kScaleBlock - kScaleBlock * bits_ / 32;
+};
+
+}  // namespace
+}  // namespace megamoe::cpu

@@ -1,0 +1,98 @@
+"""The matmul ops on the CPU kernel, by the call that ffi/bindings/cpu_matmul_call.cc reads.
+
+Weights go to the kernel as they are stored.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_megamoe.matmul import reference, staging
+from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape, sizes
+from jax_megamoe.quant import QArray, formats, layout
+from jax_megamoe.runtime import kernel_call
+from jax_megamoe.runtime.kernel_call import KernelCall
+from jax_megamoe.runtime.weights import SCALE_BLOCK, weight_operands
+
+_LEAST_WIDTH = 256
+"""With a smaller k or n, copying the rows and the result outweighs the product."""
+
+_MOST_ROWS_BY_FLOATS = 64
+"""With more, XLA's widening of 16-bit weights costs too little for the kernel to gain."""
+
+
+def refusal(operands: Operands, options: Options) -> str | None:
+    return kernel_call.refusal(functools.partial(_call, options=options), operands)
+
+
+def is_slower_than_xla(operands: Operands, options: Options) -> bool:
+    """Whether the default should leave this call to the reference, though the kernel takes it."""
+    m, k, n = sizes(operands, options)
+    if min(k, n) < _LEAST_WIDTH:
+        return True
+    w = operands.w
+    return not isinstance(w, QArray) and (w.dtype == jnp.float32 or m > _MOST_ROWS_BY_FLOATS)
+
+
+def matmul(operands: Operands, options: Options) -> jax.Array:
+    """The kernel reaches no peers, so XLA's collective follows it even with a workspace."""
+    call = _call(operands, options).configured("auto", cost=lambda config: 0)
+    y = call.run()["y"].reshape(product_shape(operands, options))
+    if integers := _integer_factors(operands, options):
+        product = reference.scaled(y, *integers, options.transpose_w)
+        y = reference.partial_result(product, operands, options)
+    return reference.finish(y, operands, options) if options.axes else y
+
+
+def _call(operands: Operands, options: Options) -> KernelCall:
+    """Its result "y" is `[m, n]`: this rank's partial result, or the product of integer codes."""
+    m, _, n = sizes(operands, options)
+    if integers := _integer_factors(operands, options):
+        inputs, dtype = _codes(*integers, options.transpose_w), jnp.dtype(jnp.int32)
+    else:
+        inputs, dtype = _inputs(operands, options), options.wire_dtype
+    results = {"y": jax.ShapeDtypeStruct((m, n), dtype)}
+    return KernelCall("cpu", "matmul", inputs, results, {"transpose_w": int(options.transpose_w)})
+
+
+def _integer_factors(operands: Operands, options: Options) -> tuple[QArray, QArray] | None:
+    """x and w, if their product has to be exact in int32."""
+    x, w = operands.x, operands.w
+    if isinstance(x, QArray) and isinstance(w, QArray):
+        return (x, w) if reference.sums_in_int32(x, w, options.transpose_w) else None
+    return None
+
+
+def _codes(x: QArray, w: QArray, transpose_w: bool) -> dict[str, jax.Array]:
+    rows = x.qvalue.reshape(-1, x.shape[-1]).astype(jnp.bfloat16)
+    return {"x": rows} | _weights(QArray(w.qvalue, jnp.ones((1, 1), jnp.float32)), transpose_w)
+
+
+def _inputs(operands: Operands, options: Options) -> dict[str, jax.Array]:
+    x, w = staging.as_rows(operands.x), operands.w
+    inputs = _rows(x) | _weights(staging.without_zero_point(w), options.transpose_w)
+    # x's own zero points are in its rows already.
+    values = reference.values(x, jnp.float32)
+    zero_points = staging.zero_point_term(values, w, int(options.transpose_w))
+    addend = staging.addend(operands.addend, zero_points, sizes(operands, options)[2])
+    return inputs if addend is None else inputs | {"addend": addend}
+
+
+def _rows(x: Matrix) -> dict[str, jax.Array]:
+    """Rows are few beside the weights, so they may be widened. No element is rounded."""
+    if not isinstance(x, QArray):
+        return {"x": x}
+    if x.zero_point is not None or staging.group_size(x, 1) % SCALE_BLOCK:
+        return {"x": reference.values(x, jnp.float32)}
+    # Every code is exact in bfloat16, which some processors multiply twice as fast.
+    codes = formats.decode(x.qvalue, x.qtype).astype(jnp.bfloat16)
+    return {"x": codes, "x.scale": layout.reblocked(x, 1, SCALE_BLOCK).scale.astype(jnp.float32)}
+
+
+def _weights(w: Matrix, transpose_w: bool) -> dict[str, jax.Array]:
+    if transpose_w or not isinstance(w, QArray):
+        return weight_operands("w", w)
+    # XLA drops the codes' transpose, and cancels the two of the scales.
+    transposed = layout.rebuilt(w, jnp.transpose, layout.full_block(w)[::-1])
+    return {"w": w.qvalue, "w.scale": weight_operands("w", transposed)["w.scale"].T}

@@ -1,0 +1,142 @@
+"""The matmul's kernel: decoding, edges and invariance on each instruction set, and when it runs."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from support import number_formats as nf
+from support.matmul_cases import BF16, BLOCK, F16, F32, INT8, LINE, MX4, TILE, Case, Quantized
+from support.tolerance import assert_same_bits
+
+import jax_megamoe as mm
+
+either_layout = pytest.mark.parametrize("transpose_w", [False, True], ids=["k_n", "n_k"])
+
+WEIGHTS = {
+    "f32": F32,
+    "bf16": BF16,
+    "e4m3 in blocks": Quantized(nf.E4M3, BLOCK),
+    "mxfp4": MX4,
+    "int4": Quantized(nf.INT4, (1, 32), BF16),
+    "int4 in groups of 256": Quantized(nf.INT4, (1, 256), F16),
+    "int8": Quantized(INT8, LINE),
+    "int8 in groups of 64": Quantized(INT8, (1, 64)),
+}
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def product(x, w, transpose_w):
+    return mm.matmul(x, w, transpose_w=transpose_w, out_dtype=F32, implementation="cpu")
+
+
+def every_code(dtype):
+    """All finite ones. XLA's threads read float32's subnormals, and so bfloat16's, as zero."""
+    bits = jax.dtypes.itemsize_bits(dtype)
+    codes = np.arange(2**bits).astype(f"u{np.dtype(dtype).itemsize}").view(dtype)
+    with np.errstate(invalid="ignore"):
+        sizes = abs(codes.astype(float))
+    return codes[np.isfinite(sizes) & ((sizes == 0) | (sizes >= np.finfo(F32).tiny))]
+
+
+@either_layout
+@pytest.mark.parametrize("dtype", [BF16, F16, nf.E4M3, INT8, nf.INT4, nf.E2M1], ids=np.dtype)
+def test_every_code_is_exact(dtype, transpose_w, instruction_set):
+    codes = np.random.default_rng(0).permutation(np.resize(every_code(dtype), 128 * 512))
+    codes = codes.reshape(128, 512)
+    w = np.ascontiguousarray(codes.T if transpose_w else codes)
+    w = w if dtype in (BF16, F16) else mm.QArray(w, np.ones((1, 1), F32))
+    for x_dtype in (F32, F16 if dtype == F16 else BF16):
+        identity = np.eye(128, dtype=x_dtype)
+        np.testing.assert_array_equal(product(identity, w, transpose_w), codes.astype(F32))
+
+
+@either_layout
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_any_shape_and_any_number_of_rows(name, transpose_w, instruction_set):
+    """k passes what is prefetched at once and a vector of scales, and ends inside a group."""
+    case = Case.random((BF16, WEIGHTS[name]), 9, 4226, 150, transpose_w=transpose_w)
+    y = np.asarray(product(case.x, case.w, transpose_w))
+    case.assert_matches(y, "cpu")
+    assert_same_bits(product(case.x[7:], case.w, transpose_w), y[7:])
+
+
+@either_layout
+def test_a_nan_weight_spoils_its_own_column_alone(transpose_w, instruction_set):
+    """The kernel reads past the end of a short column, into the next."""
+    w = np.ones((70, 40), BF16)
+    w[1::2, 0] = np.nan
+    y = product(np.ones((2, 40), BF16), w if transpose_w else w.T, transpose_w)
+    np.testing.assert_array_equal(y, np.tile([40, np.nan], (2, 35)))
+
+
+@either_layout
+def test_integer_products_are_exact_at_the_extremes(transpose_w, instruction_set):
+    rng, one = np.random.default_rng(0), np.ones((1, 1), F32)
+    x, w = (rng.choice([-128, -127], (rows, 5000)).astype(INT8) for rows in (7, 150))
+    w[:, 2500:] = 127
+    y = product(mm.QArray(x, one), mm.QArray(w if transpose_w else w.T, one), transpose_w)
+    np.testing.assert_array_equal(y, x.astype(int) @ w.T.astype(int))
+
+
+@either_layout
+@pytest.mark.parametrize(
+    "forms",
+    [
+        (Quantized(nf.E4M3, TILE), WEIGHTS["e4m3 in blocks"]),
+        (Quantized(INT8, LINE),) * 2,
+        (BF16, Quantized(INT8, LINE, F32, INT8)),
+    ],
+    ids=["row scales", "integers", "zero points"],
+)
+def test_rows_in_several_chunks(forms, transpose_w):
+    case = Case.random(forms, 1100, 2048, 272, transpose_w=transpose_w, terms="bias")
+    case.assert_matches(case.matmul("cpu", out_dtype=F32), "cpu")
+
+
+def compiled_by_default(forms, m, k, n, transpose_w=False):
+    case = Case.random(forms, m, k, n, transpose_w=transpose_w)
+    call = jax.jit(functools.partial(mm.matmul, transpose_w=transpose_w))
+    return call.lower(case.x, case.w).compile()
+
+
+@either_layout
+@pytest.mark.parametrize(
+    "forms",
+    [(BF16, w) for w in list(WEIGHTS.values())[1:]] + [(Quantized(INT8, LINE),) * 2],
+    ids=[*list(WEIGHTS)[1:], "int8 by int8"],
+)
+def test_the_default_copies_neither_codes_nor_scales(forms, transpose_w):
+    compiled = compiled_by_default(forms, 1, 1024, 1024, transpose_w)
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 << 10
+
+
+@pytest.mark.parametrize(
+    ("forms", "m", "k", "n", "takes_the_kernel"),
+    [
+        ((BF16, MX4), 1000, 256, 256, True),
+        ((BF16, MX4), 1, 128, 256, False),
+        ((BF16, MX4), 1, 256, 128, False),
+        ((BF16, BF16), 64, 256, 256, True),
+        ((BF16, BF16), 65, 256, 256, False),
+        ((F32, F32), 1, 256, 256, False),
+        ((BF16, Quantized(nf.E5M2, LINE)), 1, 256, 256, False),
+    ],
+)
+def test_the_default_takes_the_kernel_where_it_gains(forms, m, k, n, takes_the_kernel):
+    program = compiled_by_default(forms, m, k, n).as_text()
+    assert ("jax_megamoe_matmul_cpu" in program) == takes_the_kernel
+
+
+@pytest.mark.parametrize(
+    ("w_form", "n", "reason"),
+    [
+        (Quantized(nf.E5M2, LINE), 16, "no kernel for float8_e5m2 weights"),
+        (Quantized("hifloat8", LINE), 16, "no hifloat8 weights"),
+        (Quantized(INT8, (1, 16)), 16, "groups of a multiple of 32, and w has 16"),
+        (MX4, 15, "an even last axis in 4-bit weights, got 15"),
+    ],
+)
+def test_a_refusal_gives_its_reason(w_form, n, reason):
+    with pytest.raises(NotImplementedError, match=reason):
+        Case.random((BF16, w_form), 2, 64, n).matmul("cpu")
