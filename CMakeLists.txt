@@ -43,7 +43,8 @@ if(MEGAMOE_SANITIZE)
   add_link_options(-fsanitize=${MEGAMOE_SANITIZE})
 endif()
 
-add_library(calls STATIC ffi/bindings/call.cc ffi/bindings/moe_call.cc ffi/bindings/weights_call.cc)
+add_library(calls STATIC ffi/bindings/call.cc ffi/bindings/moe_call.cc ffi/bindings/ragged_call.cc
+            ffi/bindings/weights_call.cc)
 
 function(add_native_module name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS ffi/bindings/exports.cc ${ARGN})

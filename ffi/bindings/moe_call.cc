@@ -99,6 +99,8 @@ MoeProblem read_moe_call(Call& call) {
   if (call.find_operand("shared.gate")) {
     problem.shared =
         read_stack(call, "shared.", "shared ", format, shape.hidden, kMaxSharedExperts);
+    problem.shared_weights = call.optional_operand<float>(
+        "shared_weights", Dtype::kF32, {shape.num_tokens, problem.shared.num_experts});
   }
   shape.num_experts = problem.routed.num_experts;
   shape.intermediate = problem.routed.intermediate;

@@ -51,13 +51,14 @@ struct Activation {
 struct MoeProblem {
   MoeShape shape;
   MoeFormat format;
-  const void* x;              // [tokens, hidden]
-  Dtype x_dtype;              // f16, bf16 or f32; with e4m3 rows, e4m3 too
-  const float* x_scales;      // [tokens, ceil(hidden / 128)], for e4m3 alone
-  const int32_t* ids;         // [tokens, top_k]. An id that names no expert is skipped.
-  const float* weights;       // [tokens, top_k]
-  const uint8_t* use_shared;  // [tokens]: who passes through the shared experts. Null: everyone.
-  const int32_t* layer;       // One index, which kernels clamp to each stack's layers.
+  const void* x;                // [tokens, hidden]
+  Dtype x_dtype;                // f16, bf16 or f32; with e4m3 rows, e4m3 too
+  const float* x_scales;        // [tokens, ceil(hidden / 128)], for e4m3 alone
+  const int32_t* ids;           // [tokens, top_k]. An id that names no expert is skipped.
+  const float* weights;         // [tokens, top_k]
+  const uint8_t* use_shared;    // [tokens]: who passes through the shared experts. Null: everyone.
+  const float* shared_weights;  // [tokens, shared experts]. Null: each is 1.
+  const int32_t* layer;         // One index, which kernels clamp to each stack's layers.
   ExpertStack routed, shared;
   Activation activation;
   void* y;  // [tokens, hidden]

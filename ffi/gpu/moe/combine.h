@@ -88,8 +88,9 @@ DEVICE void combine(const Layer& layer, Worker worker, bool succeeded) {
         return uint32_t(hw::load_constant(problem.ids + first_slot + k)) < num_experts;
       });
       results = layer.buffers.shared_results + token * shape.num_shared * shape.hidden;
-      sum.template add<1>(results, shape.num_shared, [&](int, float& weight) {
-        weight = 1;
+      sum.template add<1>(results, shape.num_shared, [&](int i, float& weight) {
+        const float* weights = problem.shared_weights;
+        weight = weights ? hw::load_constant(weights + token * shape.num_shared + i) : 1;
         return SharedSlots{layer}.used_by(token);
       });
     }
