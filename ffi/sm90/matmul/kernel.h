@@ -190,7 +190,6 @@ class Kernel {
     Ring<kQueuedTiles> queue;
     for_each_tile<Config>(params_, [&](Tile tile) {
       hw::wait(shared_.tile_stored[queue.idx], queue.filled());
-      hw::sync_warp();
       if (hw::elect_one()) hw::arrive(shared_.tile_announced[queue.idx]);
       queue.advance();
       if (!met || tile.first_row >= params_.problem.m) return;
