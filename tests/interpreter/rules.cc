@@ -3,6 +3,7 @@
 #include <map>
 
 #include "interpret/machine.h"
+#include "sm90/stage.h"
 
 namespace {
 
@@ -13,6 +14,7 @@ struct Shared {
   alignas(128) uint8_t box[16];
   hw::InShared<int> value;
   hw::Barrier barrier;
+  alignas(1024) uint8_t operand[8 * hw::kBoxBytes];
 };
 
 struct Global {
@@ -133,6 +135,29 @@ struct Toy {
     if (!faulty) hw::sync_cluster();
   }
 
+  void start_wgmma(float (&product)[4], const uint32_t (&a)[4]) {
+    hw::wgmma_fence();
+    hw::wgmma_from_registers<Dtype::kBf16>(product, a, BoxDescriptor(shared.operand).slice(0),
+                                           false);
+    hw::wgmma_commit();
+  }
+
+  void exit_during_wgmma() {
+    float product[4];
+    const uint32_t a[4] = {};
+    start_wgmma(product, a);
+    faulty ? hw::wgmma_wait<1>() : hw::wgmma_wait<0>();
+  }
+
+  void registers_in_flight() {
+    float product[4];
+    uint32_t a[4] = {};
+    start_wgmma(product, a);
+    if (!faulty) hw::wgmma_wait<0>();
+    if (is_thread(5)) a[3] = 1;
+    hw::wgmma_wait<0>();
+  }
+
   void spin_on_flag() {
     if (is_thread(0) && !faulty) hw::add_release<Scope::kGpu>(&global->flag, 1);
     while (is_thread(0, 1) && !hw::load_acquire<Scope::kGpu>(&global->flag)) {
@@ -166,6 +191,8 @@ const std::map<std::string, void (Toy::*)()> kToys = {
     {"exit_during_copy", &Toy::exit_during_copy},
     {"exit_during_tma", &Toy::exit_during_tma},
     {"exit_before_arrival", &Toy::exit_before_arrival},
+    {"exit_during_wgmma", &Toy::exit_during_wgmma},
+    {"registers_in_flight", &Toy::registers_in_flight},
     {"spin_on_flag", &Toy::spin_on_flag},
     {"spin_on_shared", &Toy::spin_on_shared},
     {"flag_for_host", &Toy::flag_for_host},

@@ -23,6 +23,8 @@ SYMPTOMS = {
     "exit_during_copy": "exits with no wait_for_copies",
     "exit_during_tma": "last of its block to exit.* copy",
     "exit_before_arrival": "last of its block to exit.* arrival by rank 0 block 1",
+    "exit_during_wgmma": "exits with a wgmma in flight",
+    "registers_in_flight": "block 0 warp 0 .* changed the registers of a wgmma in flight",
     "spin_on_flag": "spins: it keeps using flags",
     "spin_on_shared": "spins: it keeps reading shared memory",
     "flag_for_host": "host memory .* without the system scope",
