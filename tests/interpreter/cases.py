@@ -8,7 +8,7 @@ import numpy as np
 from jax import P, lax
 from jax.sharding import AxisType, Mesh
 from support import matmul_cases
-from support.moe_cases import random_case
+from support.moe_formats import FORMS
 from support.sharded_moe import sharded_layer
 
 import jax_megamoe as mm
@@ -35,20 +35,27 @@ def matmul_workspace(mesh, **options):
     return mm.PeerWorkspace.for_matmul(mesh, "tp", max_rows=4, columns=16, **options)
 
 
-def moe(variant, *sizes):
-    case = random_case(*sizes)
+def moe(variant, form, *sizes):
+    case = FORMS[form].case(*sizes)
     with tuned(variant=variant):
-        layer = jax.jit(partial(mm.mega_moe, implementation="interpret"))
+        options = {"compute_dtype": case.compute_dtype, "implementation": "interpret"}
+        layer = jax.jit(partial(mm.mega_moe, **options))
         check = partial(case.check, implementation="interpret")
         on_each_schedule(lambda: layer(*case.args), check)
 
 
-def moe_with_peers(ranks):
-    case, mesh = random_case(16, 256, 256, 4), mesh_of(ranks, "ep")
+def moe_with_peers(form, *sizes, **changes):
+    case, mesh = FORMS[form].case(*sizes).but(**changes), mesh_of(2, "ep")
     with contextlib.closing(moe_workspace(mesh)) as workspace:
         layer = sharded_layer(mesh, workspace=workspace, implementation="interpret")
         check = partial(case.check, implementation="interpret")
         on_each_schedule(lambda: layer(*case.args, None), check)
+
+
+def moe_round_its_pool():
+    """Each slot goes to another expert of the first rank: eight tiles, in a pool of five."""
+    with tuned(variant="narrow", band=1):
+        moe_with_peers("bf16", 4, 64, 64, 16, ids=np.arange(8, dtype=np.int32).reshape(4, 2))
 
 
 def matmul(variant, form, *sizes):
@@ -69,9 +76,10 @@ def matmul_with_peers(ranks, rows, n, scatter_axis=None):
 
 
 def moe_of(x, workspace):
-    case = random_case(len(x), 128, 64, 1)
+    w = np.ones((1, 128, 128), np.float32)
+    routing = np.zeros((len(x), 2), np.int32), np.ones((len(x), 2), np.float32)
     options = {"workspace": workspace, "implementation": "interpret"}
-    return mm.mega_moe(x, case.ids, case.weights, case.experts, axis_name="ep", **options)
+    return mm.mega_moe(x, *routing, mm.Experts(w, w, w).quantize(), axis_name="ep", **options)
 
 
 def reduce_scatter_of(x, workspace):
@@ -115,9 +123,12 @@ CASES = {
     "matmul": partial(matmul, "small", "bf16", 72, 512, 128),
     "matmul in a cluster": partial(matmul, "large_multicast", "e4m3 in blocks", 136, 768, 128),
     "matmul that widens": partial(matmul, "small", "int8 weights in groups of 32", 72, 512, 128),
-    "moe": partial(moe, "small", 32, 1024, 256, 4),
-    "moe in a cluster": partial(moe, "large_multicast", 72, 256, 256, 1),
-    "moe with peers": partial(moe_with_peers, 2),
+    "moe": partial(moe, "small", "fp8", 32, 1024, 256, 4),
+    "moe in a cluster": partial(moe, "large_multicast", "fp8", 72, 256, 256, 1),
+    "moe that decodes": partial(moe, "small", "int4", 8, 512, 256, 2),
+    "moe that folds": partial(moe, "small", "mxfp4 by e4m3", 8, 512, 256, 2),
+    "moe with peers": partial(moe_with_peers, "fp8", 16, 256, 256, 4),
+    "moe round its pool": moe_round_its_pool,
     "all-reduce": partial(matmul_with_peers, 2, 72, 272),
     "reduce-scatter": partial(matmul_with_peers, 3, 12, 80, 0),
     "moe on another mesh": partial(on_another_mesh, *MOE),

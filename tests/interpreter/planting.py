@@ -62,7 +62,7 @@ def build(folder, kernels, texts):
 
 
 def outcomes(library, cases_by_fault):
-    """What comes of each fault in the cases named for it. The first is `planted(1)`."""
+    """What comes of each fault in the cases named for it, if any. The first is `planted(1)`."""
     command = [sys.executable, HERE / "run_planted.py", library, json.dumps(cases_by_fault)]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     return json.loads(subprocess.check_output(command, env=environment, timeout=1800))

@@ -9,15 +9,22 @@ import jax
 from interpreter.planting import NOT_REACHED, RIGHT, WRONG
 
 
-def outcome(cases):
+def outcome(case):
     try:
-        for case in cases:
-            case()
+        case()
     except AssertionError:
         return WRONG
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         return str(error)
-    return RIGHT if cases else NOT_REACHED
+    return RIGHT
+
+
+def first_to_fail(cases):
+    """The name of the first case that does not come out right, if any, and the outcome."""
+    for name, case in cases.items():
+        if (result := outcome(case)) != RIGHT:
+            return name, result
+    return None, RIGHT if cases else NOT_REACHED
 
 
 def main(path, names_by_fault):
@@ -36,13 +43,21 @@ def main(path, names_by_fault):
         CASES[name]()
         reaches[name] = list(reached)
 
-    outcomes = {}
+    outcomes, catcher = {}, None
     for number, (fault, names) in enumerate(names_by_fault.items(), 1):
+        if not names:
+            continue
+        # Neighbours in the source tend to need the same case.
+        likeliest_first = sorted(names, key=lambda name: name != catcher)
+        cases = {name: CASES[name] for name in likeliest_first if reaches[name][number]}
         switch.value, start = number, time.monotonic()
         print(fault, end=": ", file=sys.stderr, flush=True)  # Names the fault, should it crash us.
-        outcomes[fault] = outcome([CASES[name] for name in names if reaches[name][number]])
+        catcher, outcomes[fault] = first_to_fail(cases)
         headline = outcomes[fault].splitlines()[0]
-        print(f"{headline} ({time.monotonic() - start:.1f} s)", file=sys.stderr)
+        print(
+            f"{headline} ({catcher or 'no case'}, {time.monotonic() - start:.1f} s)",
+            file=sys.stderr,
+        )
     print(json.dumps(outcomes))
 
 
