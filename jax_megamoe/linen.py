@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["CONSTANTS", "MoE", "Routing", "RowParallelLinear"]
 
 CONSTANTS = "constants"
-"""The collection that is saved but not trained: FP8 kernels and scales, choice bias, hash table."""
+"""The collection that is saved but not trained: quantised kernels, choice bias, hash table."""
 
 Config = TypeVar("Config", bound=LayerConfig)
 
@@ -40,7 +40,7 @@ class MoE(MoEConfig, nn.Module):
         repo_or_folder: "str | os.PathLike | Checkpoint",
         layer: int,
         *,
-        quantize: bool = True,
+        quantize: bool | str = True,
         dtype: Any = None,
         name: str | None = None,
         **options: Any,
@@ -107,6 +107,8 @@ def _declare(module: nn.Module, config: LayerConfig, weight: Weight) -> Arrays:
     """A weight's arrays, drawn if they are new. `Module.param` would refuse one rank's part."""
     collection, fresh = _collection(weight), {}
     new = not module.has_variable(collection, weight.keys[0])
+    if new:
+        weight.check_format({key for held in module.variables.values() for key in held})
     if new and module.is_mutable_collection(collection):
         arrays = config.draw(weight, module.make_rng("params"), _unbox)
         fresh = _box(config, weight, arrays, weight.annotation(_unbox))
@@ -124,7 +126,10 @@ def _collection(weight: Weight) -> str:
 
 def _box(config: LayerConfig, weight: Weight, arrays: Arrays, annotation: Any = None) -> dict:
     if annotation is None and config.axes:
-        annotation = nn.Partitioned(None, tuple(weight.spec), config.mesh)
+        return {
+            key: nn.Partitioned(arrays[key], tuple(spec), config.mesh)
+            for key, spec in weight.specs.items()
+        }
     if annotation is None:
         return {key: arrays[key] for key in weight.keys}
     return {key: annotation.replace_boxed(arrays[key]) for key in weight.keys}

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jax_megamoe.layers.base import LayerConfig
 from jax_megamoe.layers.linear import LinearConfig, apply_linear
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe, experts_of
-from jax_megamoe.layers.state import Arrays, Weight, store, to_fp8
+from jax_megamoe.layers.state import Arrays, Weight
+from jax_megamoe.moe.storage import storage_named
 
 if TYPE_CHECKING:
     from jax_megamoe.checkpoints import Checkpoint
@@ -23,7 +25,7 @@ _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
 class Constant(nnx.Variable):
-    """State that is saved but not trained: FP8 kernels and scales, choice bias, hash table."""
+    """State that is saved but not trained: quantised kernels, choice bias, hash table."""
 
 
 class _Layer(nnx.Module):
@@ -31,18 +33,26 @@ class _Layer(nnx.Module):
 
     config: Any
 
-    def quantize(self) -> None:
-        """Replaces the float kernels by frozen FP8 ones, as `quantize=True` makes them."""
-        floats = {weight.name: weight for weight in self.config.weights() if not weight.quantized}
-        config = replace(self.config, quantize=True)
+    def quantize(self, format: str = "fp8") -> None:
+        """Replaces the float kernels by frozen ones, as `quantize=format` makes them."""
+        storage_named(format)
+        if self.config.format == format:
+            return
+        if self.config.format:
+            raise ValueError(
+                f"the layer is quantised already, as {self.config.format!r}: only a float layer "
+                f"can be made {format!r}"
+            )
+        floats = {weight.name: weight for weight in self.config.weights()}
+        config = replace(self.config, quantize=True if format == "fp8" else format)
         config.check()
         self.config = config
         for weight in config.weights():
-            if weight.quantized and weight.name in floats:
+            if weight.format:
                 kernel = getattr(self, weight.name)[...]
                 delattr(self, weight.name)
                 kernel = kernel if floats[weight.name].transposed else kernel.T
-                self._keep(weight, config.place(weight, store(weight.name, to_fp8(kernel))))
+                self._keep(weight, config.place(weight, weight.entries(weight.encode(kernel))))
 
     def _initialize(
         self, config: LayerConfig, rngs: nnx.Rngs, **metadata: Mapping[str, Any]
@@ -54,19 +64,22 @@ class _Layer(nnx.Module):
             self._keep(weight, config.draw(weight, rngs.params(), _unbox), given)
 
     def _keep(self, weight: Weight, arrays: Arrays, given: Mapping = _NO_METADATA) -> None:
+        kind = nnx.Param if weight.trainable else Constant
+        for key, spec in weight.specs.items():
+            setattr(self, key, kind(arrays[key], **self._metadata(spec, given)))
+
+    def _metadata(self, spec: PartitionSpec, given: Mapping[str, Any]) -> dict[str, Any]:
         metadata = dict(given)
         if self.config.axes and not {"out_sharding", "sharding_names", "sharding"} & set(given):
             # The arrays are in place already, and flax could not place them without a mesh.
-            metadata |= dict(
-                out_sharding=tuple(weight.spec), mesh=self.config.mesh, eager_sharding=False
-            )
+            metadata |= dict(out_sharding=tuple(spec), mesh=self.config.mesh, eager_sharding=False)
         elif given and self.config.mesh is not None and given.get("mesh") is None:
             metadata["mesh"] = self.config.mesh
-        kind = nnx.Param if weight.trainable else Constant
-        for key in weight.keys:
-            setattr(self, key, kind(arrays[key], **metadata))
+        return metadata
 
     def _arrays(self) -> Arrays:
+        for weight in self.config.weights():
+            weight.check_format(vars(self))  # `nnx.update` adds the entries that it does not find
         return {key: getattr(self, key)[...] for key in self.config.specs()}
 
 
@@ -108,7 +121,7 @@ class MoE(_Layer):
         repo_or_folder: "str | os.PathLike | Checkpoint",
         layer: int,
         *,
-        quantize: bool = True,
+        quantize: bool | str = True,
         dtype: Any = None,
         **options: Any,
     ) -> Self:

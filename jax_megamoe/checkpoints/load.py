@@ -17,7 +17,7 @@ from jax_megamoe.checkpoints import families, schemes
 from jax_megamoe.checkpoints.schemes import Matrix, check_shape, find
 from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.layers.moe import MoEConfig
-from jax_megamoe.layers.state import Arrays, quantized_keys
+from jax_megamoe.layers.state import Arrays, keys_of
 from jax_megamoe.moe.experts import MATRICES
 
 HostArrays = dict[str, np.ndarray]
@@ -30,7 +30,7 @@ def load_moe(
     repo_or_folder: str | os.PathLike | Checkpoint,
     layer: int,
     *,
-    quantize: bool = True,
+    quantize: bool | str = True,
     dtype: Any = None,
     param_dtype: Any = None,
     revision: str | None = None,
@@ -44,7 +44,8 @@ def load_moe(
     Args:
         repo_or_folder: a Hub name, a folder, or an open `Checkpoint`.
         layer: counted from 0, as in the tensors' names.
-        quantize: True gives FP8 experts and False float ones, whatever the checkpoint holds.
+        quantize: the experts' format: "fp8" or True, "mxfp4", "int4", "int8", or False for floats.
+            Where the checkpoint holds that format, its codes are kept.
         dtype: of the computation and, unless `param_dtype` is given, of the float weights.
         param_dtype: of the float weights. With neither dtype, it is the widest that they are
             stored in, and dequantised ones count as float32.
@@ -70,7 +71,8 @@ def load_moe(
     if block.rounded:
         warnings.warn(
             f"{block.rounded[0]}: FP4 groups in one 128 x 128 block have exponents more than 14 "
-            "apart, so the smallest were rounded in FP8; quantize=False keeps them exact",
+            "apart, so the smallest were rounded in FP8; quantize=False keeps them exact, and so "
+            "does quantize='mxfp4'",
             stacklevel=2,
         )
     if unused := block.unused_tensors():
@@ -214,12 +216,12 @@ class _Block:
         return arrays
 
     def _convert(self, name: str, matrix: Matrix, stem: str) -> HostArrays:
-        if not self.config.quantize:
+        if (format := self.config.format) is None:
             return {name: self._float(matrix.as_float())}
-        *arrays, rounded = matrix.as_fp8()
+        *arrays, rounded = matrix.as_format(format)
         if rounded:
             self.rounded.append(stem)
-        return dict(zip(quantized_keys(name), arrays, strict=True))
+        return dict(zip(keys_of(name, format), arrays, strict=True))
 
     def _float(self, array: np.ndarray) -> np.ndarray:
         return array.astype(self._param_dtype or jnp.result_type(array), copy=False)

@@ -1,4 +1,4 @@
-"""How checkpoints store a matrix, and its conversion to floats or to FP8 in 128 x 128 blocks."""
+"""How checkpoints store a matrix, and its conversion to floats or to one of our formats."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jax_megamoe.checkpoints.shards import Checkpoint
-from jax_megamoe.layers.state import to_fp8
-from jax_megamoe.moe.storage import FP8, FP8_BLOCK
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
 from jax_megamoe.quant import QArray, dequantize, quantize
+from jax_megamoe.quant.formats import E8M0
 from jax_megamoe.runtime.weights import SCALE_BLOCK
 
 Block = tuple[int, int]
@@ -53,18 +53,28 @@ class Matrix:
             return self.values
         return np.asarray(_decode(self.values, self.scale, self.group))
 
-    def as_fp8(self) -> tuple[Any, Any, bool]:
-        """The e4m3 codes, their scales, and whether FP4 values were rounded on the way."""
-        if self.values.dtype == jnp.float4_e2m1fn:
+    def as_format(self, format: str) -> tuple[Any, Any, bool]:
+        """The codes, their scales, and whether FP4 values were rounded on their way to FP8."""
+        storage = STORAGES[format]
+        if format == "fp8" and self.values.dtype == jnp.float4_e2m1fn:
             return _widen_fp4(self.values, self.scale, self.group)
-        if (scale := self._block_scale()) is not None:
-            return self.values, scale, False
-        matrix = to_fp8(self.as_float())
+        if self.values.dtype == storage.qtype:
+            scale = self._block_scale() if format == "fp8" else self._exponents()
+            if scale is not None:
+                return self.values, scale, False
+        matrix = storage.quantize(self.as_float())
         return matrix.qvalue, matrix.scale, False
 
+    def _exponents(self) -> np.ndarray | None:
+        """The scales as e8m0, if it holds them, so that FP4 codes can be kept as they are."""
+        if self.scale is None:
+            return None
+        exponents = self.scale.astype(E8M0)
+        return exponents if np.array_equal(exponents.astype(np.float32), self.scale) else None
+
     def _block_scale(self) -> np.ndarray | None:
-        """The scales per 128 x 128 block, if the codes can be kept as they are."""
-        if self.scale is None or self.values.dtype != FP8:
+        """The scales per 128 x 128 block, if e4m3 codes can be kept as they are."""
+        if self.scale is None:
             return None
         rows, columns = self.values.shape
         if self.group % SCALE_BLOCK and self.group < columns:

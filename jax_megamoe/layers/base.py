@@ -13,7 +13,9 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_megamoe.layers.state import Arrays, Initializer, Unbox, Weight, store
+from jax_megamoe.layers.state import Arrays, Initializer, Unbox, Weight
+from jax_megamoe.moe.formats import FLOATS
+from jax_megamoe.moe.storage import STORAGES
 from jax_megamoe.runtime.axes import Axes, as_axes, count_ranks
 from jax_megamoe.runtime.choice import check_name
 from jax_megamoe.runtime.workspace import PeerWorkspace
@@ -28,7 +30,7 @@ class LayerConfig:
         param_dtype: of the trainable parameters.
         kernel_init: sees each matrix as `(in, out)`, however it is stored.
         bias_init: for the biases.
-        quantize: keep the kernels frozen, as FP8 in 128 x 128 blocks.
+        quantize: keep the kernels frozen, as "fp8", "mxfp4", "int4" or "int8". True is "fp8".
         mesh: with it, the layer shards its state and does its own `shard_map`.
         axis_name: the axis or axes that split the kernels: of `mesh`, by default its only one, or
             without `mesh` of the caller's `shard_map`.
@@ -40,7 +42,7 @@ class LayerConfig:
     param_dtype: DTypeLike = jnp.float32
     kernel_init: Initializer = jax.nn.initializers.lecun_normal()  # noqa: RUF009
     bias_init: Initializer = jax.nn.initializers.zeros
-    quantize: bool = False
+    quantize: bool | str = False
     mesh: Mesh | None = None
     axis_name: Hashable | None = None
     workspace: PeerWorkspace | None = None
@@ -54,6 +56,11 @@ class LayerConfig:
         """Raises if the options contradict each other."""
         if isinstance(self.axis_name, list):
             raise TypeError(f"axis_name must be a name or a tuple of them; got {self.axis_name}")
+        if self.quantize not in (None, False, True, *STORAGES):
+            raise ValueError(
+                f"quantize must be False, True or one of {', '.join(map(repr, STORAGES))}; "
+                f"got {self.quantize!r}"
+            )
         check_name(self.implementation)
         if self.mesh is not None:
             names = self.mesh.axis_names
@@ -63,6 +70,13 @@ class LayerConfig:
                 raise ValueError(f"axis_name={self.axis_name!r} is not among the mesh's {names}")
         if self.workspace is not None and not self.axes:
             raise ValueError("a workspace needs the mesh or the axis_name that it was made for")
+
+    @property
+    def format(self) -> str | None:
+        """The name of what the kernels are quantised to, or None."""
+        if isinstance(self.quantize, str):
+            return self.quantize
+        return "fp8" if self.quantize else None
 
     @property
     def axes(self) -> Axes:
@@ -91,13 +105,13 @@ class LayerConfig:
 
     def specs(self) -> dict[str, PartitionSpec]:
         """How each entry of the state is split between ranks."""
-        return {key: weight.spec for weight in self.weights() for key in weight.keys}
+        return {key: spec for weight in self.weights() for key, spec in weight.specs.items()}
 
     def place(self, weight: Weight, arrays: Arrays) -> Arrays:
         """Shards a weight's new arrays over the mesh, if there is one."""
         if (mesh := self.mesh) is None:
             return arrays
-        return {key: shard(array, mesh, weight.spec) for key, array in arrays.items()}
+        return {key: shard(array, mesh, weight.specs[key]) for key, array in arrays.items()}
 
     def draw(self, weight: Weight, key: Array, unbox: Unbox) -> Arrays:
         """A weight's initial arrays, sharded; in the caller's `shard_map`, this rank's part."""
@@ -105,16 +119,18 @@ class LayerConfig:
             value = _draw_stack(replace(weight, name=""), unbox, self.mesh, key)
         else:
             value = weight.draw(key, unbox)
-        arrays = self.place(weight, store(weight.name, value))
-        if self.mesh is None and self.bound_ranks() and self.split in tuple(weight.spec):
-            axis = tuple(weight.spec).index(self.split)
-            return {key: own_part(array, self.axes, axis) for key, array in arrays.items()}
+        arrays = self.place(weight, weight.entries(value))
+        if self.mesh is None and self.bound_ranks():
+            for name, spec in weight.specs.items():
+                if self.split in tuple(spec):
+                    arrays[name] = own_part(arrays[name], self.axes, tuple(spec).index(self.split))
         return arrays
 
     def check_state(self, arrays: Arrays) -> None:
         """Raises unless the arrays are those of this layer, or of one rank of it."""
         ranks = count_ranks(self.axes) if self.mesh is None else 1
         for weight in self.weights():
+            weight.check_codes(arrays)
             key = weight.keys[0]
             shape = tuple(
                 size // ranks if entry else size
@@ -125,6 +141,16 @@ class LayerConfig:
                     f"the layer's {key!r} has shape {arrays[key].shape}; it should be {shape}"
                     + (f", one rank's part under {weight.spec}" if shape != weight.shape else "")
                 )
+
+
+def check_compute_dtype(compute_dtype: Any, format: str | None) -> None:
+    """Raises where `mega_moe` would, but before any weight is drawn or loaded."""
+    allowed = FLOATS + STORAGES[format or "fp8"].narrow_rows
+    if compute_dtype is not None and not any(compute_dtype in (d, d.name) for d in allowed):
+        raise ValueError(
+            f"compute_dtype must be None or one of {', '.join(map(str, allowed))} with "
+            f"quantize={format or False!r}; got {getattr(compute_dtype, '__name__', compute_dtype)}"
+        )
 
 
 def check_input(x: Any, width_name: str, width: int) -> None:

@@ -8,22 +8,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_megamoe.layers.base import LayerConfig, check_input, run_on_ranks, token_axes
+from jax_megamoe.layers.base import (
+    LayerConfig,
+    check_compute_dtype,
+    check_input,
+    run_on_ranks,
+    token_axes,
+)
 from jax_megamoe.layers.state import Arrays, Weight, check_sizes, fetch
 from jax_megamoe.matmul.api import matmul, matmul_all_reduce, matmul_reduce_scatter
-from jax_megamoe.moe.formats import quantize_tokens
-from jax_megamoe.runtime.weights import SCALE_BLOCK
+from jax_megamoe.moe.formats import ROW_BLOCKS
+from jax_megamoe.moe.storage import STORAGES
+from jax_megamoe.quant import QArray, dequantize, quantize
 
 
 @dataclass(unsafe_hash=True)
 class LinearConfig(LayerConfig):
     """Everything about a row-parallel layer but its arrays. `LayerConfig` has the general options.
-
-    With `quantize`, the input goes to FP8 too, in blocks of 128 features.
 
     Attributes:
         use_bias: add a bias, once, after the sum over ranks.
@@ -33,6 +39,8 @@ class LinearConfig(LayerConfig):
         preferred_element_type: of the result, where it should differ from `dtype`.
         promote_dtype: as in flax's linear layers; None casts to `dtype`, as flax does by default.
         precision: taken as in flax's linear layers. The product always has the highest.
+        compute_dtype: what the input is rounded to, as are the rows of `mega_moe`. A float kernel
+            is rounded with it, and stays trainable. By default it is e4m3 for an FP8 kernel.
     """
 
     in_features: int
@@ -44,25 +52,41 @@ class LinearConfig(LayerConfig):
     preferred_element_type: DTypeLike | None = None
     promote_dtype: Callable | None = None
     precision: Any = None
+    compute_dtype: DTypeLike | None = None
 
     def check(self) -> None:
         super().check()
         check_sizes(in_features=self.in_features, out_features=self.out_features)
+        check_compute_dtype(self.compute_dtype, self.format)
         ranks = self.num_ranks()
-        whole_blocks = self.quantize and ranks > 1
-        if self.in_features % (unit := ranks * SCALE_BLOCK if whole_blocks else ranks):
+        block = self._features_in_a_block() if ranks > 1 else 1
+        if self.in_features % (unit := ranks * block):
             raise ValueError(
                 f"in_features={self.in_features} must be a multiple of {unit} to be split between "
                 f"the {ranks} ranks along {self.split!r}"
-                + (f" in whole scale blocks of {SCALE_BLOCK}" if whole_blocks else "")
+                + (f" in whole scale blocks of {block}" if block > 1 else "")
             )
+
+    @property
+    def rows(self) -> np.dtype | None:
+        """What the input is rounded to, or None if it stays in `dtype`."""
+        if self.compute_dtype is not None:
+            return np.dtype(self.compute_dtype)
+        return STORAGES[self.format].default_rows if self.format else None
+
+    def _features_in_a_block(self) -> int:
+        """How many input features must stay on one rank, since they share a scale."""
+        of_kernel = STORAGES[self.format].block[-1] if self.format else None
+        of_input = ROW_BLOCKS[self.rows][-1] if self.rows in ROW_BLOCKS else None
+        return math.lcm(of_kernel or 1, of_input or 1)
 
     def weights(self) -> list[Weight]:
         weight = partial(Weight, dtype=self.param_dtype, annotated=True)
         shape, spec = (self.in_features, self.out_features), PartitionSpec(self.split, None)
         kernel = weight("kernel", shape, spec=spec, init=self.kernel_init)
-        if self.quantize:  # FP8 tensor cores want the contracted axis last in both operands
-            kernel = replace(kernel.as_fp8(), shape=shape[::-1], spec=PartitionSpec(*spec[::-1]))
+        if self.format:  # 8-bit tensor cores want the contracted axis last in both operands
+            kernel = replace(kernel, shape=shape[::-1], spec=PartitionSpec(*spec[::-1]))
+            kernel = kernel.quantized(self.format)
         bias = weight("bias", shape[1:], spec=PartitionSpec(None), init=self.bias_init)
         return [kernel, bias] if self.use_bias else [kernel]
 
@@ -124,7 +148,12 @@ def _apply_on_rank(
     else:
         x, kernel, bias = promote((x, kernel, bias), dtype=config.dtype)
     product = partial(_product, config, scatter_axis, config.preferred_element_type or x.dtype)
-    return (_with_fp8_input(product) if config.quantize else product)(x, kernel, bias, residual)
+    if (rows := config.rows) is None:
+        return product(x, kernel, bias, residual)
+    if rows in ROW_BLOCKS:
+        return _on_8_bit_rows(product, rows)(x, kernel, bias, residual)
+    kernel = kernel if config.quantize else kernel.astype(rows)
+    return product(x.astype(rows), kernel, bias, residual)
 
 
 def _promote(arrays: tuple, dtype: DTypeLike | None) -> tuple:
@@ -143,7 +172,7 @@ def _product(
 ) -> Array:
     options: dict[str, Any] = dict(
         bias=bias,
-        transpose_w=config.quantize,
+        transpose_w=bool(config.quantize),
         out_dtype=dtype,
         implementation=config.implementation,
     )
@@ -160,15 +189,22 @@ def _product(
     return matmul_reduce_scatter(x, kernel, config.split, scatter_axis=scatter_axis, **options)
 
 
-def _with_fp8_input(product: Callable[..., Array]) -> Callable[..., Array]:
-    """`product` on its input in FP8, with the gradient that it has on the float input."""
+def _on_8_bit_rows(product: Callable[..., Array], rows: np.dtype) -> Callable[..., Array]:
+    """`product` on its input in `rows` and a quantised kernel. Gradients pass through both."""
+
+    def quantized(x: Array, kernel: Array | QArray) -> tuple[QArray, QArray]:
+        kernel = kernel if isinstance(kernel, QArray) else STORAGES["fp8"].quantize(kernel)
+        return quantize(x, rows, ROW_BLOCKS[rows]), kernel
 
     @jax.custom_vjp
-    def rounded(x: Array, *rest: Any) -> Array:
-        return product(quantize_tokens(x), *rest)
+    def rounded(x: Array, kernel: Array | QArray, *added: Any) -> Array:
+        return product(*quantized(x, kernel), *added)
 
     def backward(args: tuple, cotangent: Array) -> tuple:
         x, kernel, *added = args
+        if not isinstance(kernel, QArray):
+            x, kernel = (dequantize(q, x.dtype) for q in quantized(x, kernel))
+            return jax.vjp(product, x, kernel, *added)[1](cotangent)
         _, pull_back = jax.vjp(lambda x, *added: product(x, kernel, *added), x, *added)
         by_x, *by_added = pull_back(cotangent)
         return by_x, None, *by_added

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jax_megamoe import Experts, SwiGLU, mega_moe
 from jax_megamoe.layers.base import (
     LayerConfig,
+    check_compute_dtype,
     check_input,
     own_part,
     run_on_ranks,
@@ -24,6 +25,7 @@ from jax_megamoe.layers.base import (
 from jax_megamoe.layers.state import Arrays, Initializer, Weight, check_sizes, fetch
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import BIASES, MATRICES
+from jax_megamoe.moe.formats import FLOATS
 from jax_megamoe.moe.routing import Score, check_choice, check_score, route, weigh
 from jax_megamoe.runtime.axes import Axes
 
@@ -49,7 +51,7 @@ class MoEConfig(LayerConfig):
         hash_vocab_size: take ids from a table with a row per token id, not from the scores.
         shared_intermediate: the width of a shared expert; 0 for none.
         use_shared_bias: the shared expert's projections have biases.
-        compute_dtype: `jnp.float8_e4m3fn` runs float experts in FP8 and keeps them trainable.
+        compute_dtype: of the rows, as in `mega_moe`. Float experts stay trainable in any.
         router_init: for the router's `(hidden, num_experts)` kernel.
     """
 
@@ -82,6 +84,7 @@ class MoEConfig(LayerConfig):
             check_sizes(shared_intermediate=self.shared_intermediate)
         if self.hash_vocab_size is not None:
             check_sizes(hash_vocab_size=self.hash_vocab_size)
+        check_compute_dtype(self.compute_dtype, self.format)
         check_score(self.score)
         check_choice(self.num_experts, self.top_k, self.num_groups, self.top_groups)
         if self.num_experts % (ranks := self.num_ranks()):
@@ -98,7 +101,7 @@ class MoEConfig(LayerConfig):
         return weights
 
     def _router_weights(self) -> list[Weight]:
-        def replicated(name: str, shape: tuple, dtype: Any, init: Any, **options: bool) -> Weight:
+        def replicated(name: str, shape: tuple, dtype: Any, init: Any, **options: Any) -> Weight:
             return Weight(name, shape, dtype, PartitionSpec(*[None] * len(shape)), init, **options)
 
         count, dtype = self.num_experts, self.param_dtype
@@ -123,7 +126,7 @@ class MoEConfig(LayerConfig):
         for name in MATRICES:
             shape = (count, self.hidden, width) if name == "down" else (count, width, self.hidden)
             kernel = matrix(prefix + name, shape, transposed=True)
-            weights.append(kernel.as_fp8() if self.quantize else kernel)
+            weights.append(kernel.quantized(self.format) if self.format else kernel)
             if biased:
                 weights.append(bias(f"{prefix}{name}_bias", shape[:2]))
         return weights
@@ -175,7 +178,7 @@ def _apply_on_rank(
     experts, shared = experts_of(arrays), experts_of(arrays, "shared_")
     dtype = config.dtype or (x.dtype if config.quantize else jnp.result_type(x, experts.gate))
     if not config.quantize and config.compute_dtype is None:
-        experts, shared = jax.tree.map(lambda w: w.astype(dtype), (experts, shared))
+        experts, shared = jax.tree.map(partial(_cast, dtype=dtype), (experts, shared))
     run = partial(
         mega_moe,
         experts=experts,
@@ -194,6 +197,15 @@ def _apply_on_rank(
     y = run(*(_own_rows(a, unsplit, fill) for a, fill in zip(inputs, fills, strict=True)))
     y = lax.all_gather(y, unsplit, tiled=True, to="invarying")
     return y[: x.size // config.hidden].reshape(x.shape), routing
+
+
+def _cast(weight: Array, dtype: DTypeLike) -> Array:
+    """Float32 rows take narrower weights as they are, so those need no widened copy."""
+    return (
+        weight
+        if jnp.dtype(dtype) == jnp.float32 and weight.dtype in FLOATS
+        else weight.astype(dtype)
+    )
 
 
 def _route(config: MoEConfig, arrays: Arrays, x: Array, token_ids: Array | None) -> Routing:

@@ -1,16 +1,16 @@
 """A layer's state: a flat dict of arrays. docs/layers.md fixes its layout for all releases."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax import Array
 from jax.sharding import PartitionSpec
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from jax_megamoe.moe.storage import FP8, FP8_BLOCK
-from jax_megamoe.quant import QArray, quantize
+from jax_megamoe.moe.storage import STORAGES
+from jax_megamoe.quant import QArray
 
 Arrays = dict[str, Array]
 Initializer = Callable[..., Any]
@@ -21,13 +21,14 @@ Unbox = Callable[[Any], tuple[Array, Any]]
 
 @dataclass(frozen=True)
 class Weight:
-    """One float or integer array of a layer, or one matrix kept in FP8.
+    """One float or integer array of a layer, or one quantised matrix.
 
     Attributes:
-        name: its key in the state. A quantised one is kept as `name_qvalue` and `name_scale`.
+        name: from which `keys_of` makes its keys in the state.
         shape: over all ranks.
         spec: how it is split between ranks, one entry per axis.
         init: a flax-style initialiser, which always sees a matrix as `(in, out)`.
+        format: what it is quantised to, as in `Experts.quantize`, or None.
         transposed: the matrix, or each of a stack, is stored `(out, in)`.
         annotated: partitioning metadata on `init` is meant for this array.
     """
@@ -38,22 +39,57 @@ class Weight:
     spec: PartitionSpec
     init: Initializer
     trainable: bool = True
-    quantized: bool = False
+    format: str | None = None
     transposed: bool = False
     annotated: bool = False
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return quantized_keys(self.name) if self.quantized else (self.name,)
+        return keys_of(self.name, self.format)
 
-    def as_fp8(self) -> "Weight":
-        return replace(self, quantized=True, trainable=False, transposed=True, annotated=False)
+    @property
+    def specs(self) -> dict[str, PartitionSpec]:
+        """How each of its entries is split. Every rank has a scale that spans a whole row."""
+        specs = dict.fromkeys(self.keys, self.spec)
+        if self.format and STORAGES[self.format].block[-1] is None:
+            specs[self.keys[1]] = PartitionSpec(*self.spec[:-1], None)
+        return specs
+
+    def quantized(self, format: str) -> "Weight":
+        return replace(self, format=format, trainable=False, transposed=True, annotated=False)
+
+    def encode(self, value: Array) -> Array | QArray:
+        """Float values, which lie as this weight's do, in its format."""
+        return STORAGES[self.format].quantize(value) if self.format else value
+
+    def entries(self, value: Array | QArray) -> Arrays:
+        """The part of the state that holds an encoded `value`."""
+        return dict(zip(self.keys, jax.tree.leaves(value), strict=True))
 
     def draw(self, key: Array, unbox: Unbox) -> Array | QArray:
         """Initial values: of the whole array, or of one matrix of a stack."""
         value, _ = unbox(self._initial(key))
-        value = value.T if self.transposed else value
-        return to_fp8(value) if self.quantized else value
+        return self.encode(value.T if self.transposed else value)
+
+    def check_format(self, keys: Container[str]) -> None:
+        """Raises if these keys of a state hold this weight in another format."""
+        for format in (None, *STORAGES):
+            key = keys_of(self.name, format)[0]
+            if format != self.format and key in keys:
+                raise ValueError(
+                    f"the state holds {key!r}, so it is that of a layer with "
+                    f"quantize={format or False!r}, but this layer has "
+                    f"quantize={self.format or False!r}: load it into a layer of its own format"
+                )
+
+    def check_codes(self, arrays: Arrays) -> None:
+        """Raises if a quantised weight's codes have another format's type."""
+        found = arrays[key := self.keys[0]].dtype
+        if self.format and found != (qtype := STORAGES[self.format].qtype):
+            raise ValueError(
+                f"the layer's {key!r} is {found}, but quantize={self.format!r} needs {qtype}: "
+                "the state has been cast, or is that of a layer of another format"
+            )
 
     def annotation(self, unbox: Unbox) -> Any:
         """The partitioning that the initialiser asks for, or None."""
@@ -67,26 +103,24 @@ class Weight:
         return self.init(key, shape[::-1] if self.transposed else shape, self.dtype)
 
 
-def to_fp8(matrix: ArrayLike) -> QArray:
-    return quantize(matrix, FP8, FP8_BLOCK)
+def keys_of(name: str, format: str | None) -> tuple[str, ...]:
+    """A float weight's key, or those of a quantised one's codes and scales.
 
-
-def quantized_keys(name: str) -> tuple[str, str]:
-    return f"{name}_qvalue", f"{name}_scale"
-
-
-def store(name: str, value: Array | QArray) -> Arrays:
-    """The state entries that hold `value`."""
-    if isinstance(value, QArray):
-        return dict(zip(quantized_keys(name), (value.qvalue, value.scale), strict=True))
-    return {name: value}
+    The keys name the format, because Orbax casts an array to whatever dtype is asked for: under one
+    name, int4 state would open as MXFP4 without a word. FP8 keeps the keys of version 1.
+    """
+    if format is None:
+        return (name,)
+    stem = name if format == "fp8" else f"{name}_{format}"
+    return f"{stem}_qvalue", f"{stem}_scale"
 
 
 def fetch(arrays: Mapping[str, Array], name: str) -> Any:
-    """The array or `QArray` that `store` filed under `name`, or None."""
-    qvalue, scale = quantized_keys(name)
-    if qvalue in arrays:
-        return QArray(arrays[qvalue], arrays[scale], block=FP8_BLOCK)
+    """The array or `QArray` of the weight called `name`, or None."""
+    for format, storage in STORAGES.items():
+        qvalue, scale = keys_of(name, format)
+        if qvalue in arrays:
+            return QArray(arrays[qvalue], arrays[scale], block=storage.block)
     return arrays.get(name)
 
 

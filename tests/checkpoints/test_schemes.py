@@ -3,12 +3,15 @@
 import re
 import warnings
 
+import jax
 import numpy as np
 import pytest
 from support import oracle
 from support import tiny_models as tiny
-from support.tolerance import assert_tokens_close
+from support.implementations import make_mesh
+from support.tolerance import assert_same_bits, assert_tokens_close
 
+from jax_megamoe import linen
 from jax_megamoe.checkpoints import experts_of, load_moe
 from jax_megamoe.nnx import MoE
 
@@ -225,13 +228,57 @@ def test_gpt_oss_mxfp4_matches_what_transformers_decodes(tmp_path):
         value = tiny.transformers.integrations.mxfp4.convert_moe_packed_tensors(blocks, exponents)
         return {f"{name}_blocks": blocks, f"{name}_scales": exponents}, value.float()
 
-    _, values = save(tmp_path, "gpt_oss", {"quant_method": "mxfp4"}, encode)
+    tensors, values = save(tmp_path, "gpt_oss", {"quant_method": "mxfp4"}, encode)
     model = tiny.build.__wrapped__("gpt_oss")
     model.load_state_dict(values, strict=False)
     x, _ = tiny.inputs()
     floats = MoE.from_pretrained(tmp_path, 1, quantize=False)
     assert_tokens_close(floats(x), tiny.block_output(model, 1, x), (1e-4, 1e-4))
     np.testing.assert_array_equal(oracle.values(loaded(tmp_path).up), floats.up[...])
+
+    kept = MoE.from_pretrained(tmp_path, 1, quantize="mxfp4", mesh=make_mesh("cpu", (2,), ("ep",)))
+    assert_tokens_close(kept(x), tiny.block_output(model, 1, x), (1e-4, 1e-4))
+    stem = "model.layers.1.mlp.experts.gate_up_proj"
+    assert_mxfp4_bytes(
+        kept.experts.up, *(tensors[stem + s][:, 1::2] for s in ("_blocks", "_scales"))
+    )
+
+
+def assert_mxfp4_bytes(matrix, packed, exponents):
+    codes, scale = (np.asarray(leaf).view(np.uint8) for leaf in (matrix.qvalue, matrix.scale))
+    np.testing.assert_array_equal((codes[..., ::2] + 16 * codes[..., 1::2]).ravel(), packed.ravel())
+    np.testing.assert_array_equal(scale, exponents)
+
+
+def test_mxfp4_is_kept_byte_for_byte_where_requantising_would_change_it(tmp_path):
+    def encode(name, shape):
+        packed, exponents, _ = random_fp4(shape, span=122)  # down to the exponent byte 0
+        stem = name.removesuffix(".weight")
+        return {name: packed & 0xBB, f"{stem}.scale": exponents}, None  # no code is above 1.5
+
+    tensors, _ = save(tmp_path, "deepseek_v4", BLOCK_FP8, encode)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        down = jax.tree.map(lambda leaf: leaf[3], loaded(tmp_path, quantize="mxfp4").down)
+    (stem,) = {name.rpartition(".")[0] for name in tensors if re.search(r"\.1\..*\.3\.w2", name)}
+    assert_mxfp4_bytes(down, tensors[f"{stem}.weight"], tensors[f"{stem}.scale"])
+
+
+@pytest.mark.parametrize(
+    ("format", "encode"),
+    [
+        ("mxfp4", fp8_with(".weight_scale_inv")),
+        ("int4", fp4_with(".weight", ".scale")),
+        ("int8", lambda name, shape: ({name: torch.randn(shape)}, None)),
+    ],
+)
+def test_another_format_is_quantised_from_the_values(tmp_path, format, encode):
+    save(tmp_path, "deepseek_v3", BLOCK_FP8, encode)
+    _, floats = load_moe(tmp_path, 1, quantize=False)
+    module, variables = linen.MoE.from_pretrained(tmp_path, 1, quantize=format)
+    assert module.quantize == format
+    for prefix in ("", "shared_"):
+        wanted = experts_of(floats, prefix).quantize(format)
+        jax.tree.map(assert_same_bits, experts_of(variables["constants"], prefix), wanted)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from flax import nnx
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 from support import oracle
+from support.bounded import Arithmetic, Bounded
 from support.implementations import SM90, make_mesh
-from support.tolerance import assert_tokens_close
+from support.tolerance import assert_same_bits, assert_tokens_close
 
 import jax_megamoe as mm
 from jax_megamoe import linen
@@ -17,6 +18,7 @@ from jax_megamoe.nnx import RowParallelLinear
 IN, OUT = 256, 192
 FLOAT32 = (1e-5, 1e-5)
 AXIS_TYPES = [AxisType.Explicit, AxisType.Auto]
+BLOCKS = {True: (128, 128), "mxfp4": (1, 32), "int4": (1, 32), "int8": (1, None)}
 BIAS_INIT = nnx.initializers.normal(1.0)
 
 
@@ -28,16 +30,29 @@ def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
+def rounded(matrix, rounding):
+    return rounding(Bounded.exactly(np.asarray(matrix, float)), Arithmetic()).value
+
+
+def roundings_of(layer):
+    default = "float8_e4m3fn" if layer.config.quantize is True else "float32"
+    return oracle.ROUNDINGS[np.dtype(layer.config.compute_dtype or default).name]
+
+
 def kernel_of(layer):
-    if not layer.config.quantize:
-        return np.asarray(layer.kernel[...], float)
-    codes, scale = layer.kernel_qvalue[...], layer.kernel_scale[...]
-    return oracle.values(mm.QArray(codes, scale, block=(128, 128))).T
+    if not (format := layer.config.quantize):
+        return rounded(layer.kernel[...], roundings_of(layer).masters)
+    stem = "kernel" if format is True else f"kernel_{format}"
+    codes, scale = (getattr(layer, f"{stem}_{part}")[...] for part in ("qvalue", "scale"))
+    return oracle.values(mm.QArray(codes, scale, block=BLOCKS[format])).T
+
+
+def rows_of(layer, x):
+    return rounded(x.reshape(-1, IN), roundings_of(layer).rows).reshape(x.shape)
 
 
 def expected(layer, x):
-    x = oracle.fake_quantize_rows(np.asarray(x)) if layer.config.quantize else np.asarray(x, float)
-    return x @ kernel_of(layer) + np.asarray(layer.bias[...])
+    return rows_of(layer, x) @ kernel_of(layer) + np.asarray(layer.bias[...])
 
 
 @pytest.mark.parametrize(
@@ -64,8 +79,11 @@ def test_on_one_device_it_is_nnx_linear(options):
         (4, {"scatter_axis": 1}, P("data", "tp")),
         (4, {"scatter_axis": -3, "quantize": True}, P(("data", "tp"))),
         (3, {"scatter_axis": 1}, P("data")),
+        (3, {"quantize": "int8"}, P("data")),
+        (4, {"scatter_axis": 1, "quantize": "int4", "compute_dtype": "int8"}, P("data", "tp")),
+        (3, {"compute_dtype": jnp.float8_e4m3fn}, P("data")),
     ],
-    ids=["all-reduce", "sequence parallel", "fp8", "uneven"],
+    ids=["all-reduce", "sequence parallel", "fp8", "uneven", "int8", "int4", "master weights"],
 )
 def test_result_and_gradients_on_a_mesh(axis_type, length, options, result):
     mesh = make_mesh("cpu", (2, 2), ("data", "tp"), axis_type)
@@ -90,7 +108,23 @@ def test_result_and_gradients_on_a_mesh(axis_type, length, options, result):
     if layer.config.quantize:
         assert list(by_layer) == ["bias"]
     else:
-        assert_tokens_close(by_layer["kernel"][...], np.einsum("bsk,bsn->kn", x, wanted), FLOAT32)
+        by_kernel = np.einsum("bsk,bsn->kn", rows_of(layer, x), wanted)
+        assert_tokens_close(by_layer["kernel"][...], by_kernel, FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("format", "rows"),
+    [
+        (False, jnp.bfloat16),
+        (True, jnp.bfloat16),
+        ("mxfp4", None),
+        ("mxfp4", jnp.float8_e4m3fn),
+        ("int8", jnp.int8),
+    ],
+)
+def test_compute_dtype_rounds_the_input_and_not_the_result(format, rows):
+    layer, x = make(quantize=format, compute_dtype=rows), normal(8, IN)
+    assert_tokens_close(layer(x), expected(layer, x), FLOAT32)
 
 
 @pytest.mark.parametrize("implementation", SM90)
@@ -126,6 +160,27 @@ def test_quantize_stores_the_kernel_transposed():
     assert_tokens_close(layer(x, residual=x[:, :OUT]), expected(layer, x) + x[:, :OUT], FLOAT32)
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "int4", "int8"])
+def test_quantize_on_a_mesh_gives_the_state_of_one_device(format):
+    mesh = make_mesh("cpu", (4,), ("tp",))
+    layer, alone = make(mesh=mesh), make(quantize=format)
+    layer.quantize(format)
+    jax.tree.map(assert_same_bits, *(nnx.to_pure_dict(nnx.state(one)) for one in (layer, alone)))
+    wanted = nnx.eval_shape(lambda: make(mesh=mesh, quantize=format))
+    assert jax.tree.structure(nnx.state(layer)) == jax.tree.structure(nnx.state(wanted))
+
+
+def test_in_the_callers_shard_map_every_rank_has_a_rows_int8_scale():
+    mesh, x, key = make_mesh("cpu", (4,), ("tp",), AxisType.Auto), normal(8, IN), jax.random.key(0)
+    layer = linen.RowParallelLinear(IN, OUT, quantize="int8", axis_name="tp")
+    variables = layer.init(key, x)
+    specs = {"in_specs": (P(), P(None, "tp")), "out_specs": (P(), nn.get_partition_spec(variables))}
+    y, drawn = jax.jit(jax.shard_map(layer.init_with_output, mesh=mesh, **specs))(key, x)
+    assert drawn["constants"]["kernel_int8_scale"].value.shape == (OUT, 1)
+    whole = linen.RowParallelLinear(IN, OUT, quantize="int8")
+    assert_tokens_close(y, whole.apply(nn.unbox(drawn), x), FLOAT32)
+
+
 def test_metadata_reaches_the_parameters():
     mesh = make_mesh("cpu", (2, 2), ("data", "tp"))
     metadata = {"kernel_metadata": {"out_sharding": ("tp", "data")}, "bias_metadata": {"tag": "b"}}
@@ -138,6 +193,10 @@ def test_bad_input_is_named():
     mesh, x = make_mesh("cpu", (4,), ("tp",)), normal(4, IN)
     with pytest.raises(ValueError, match=r"in_features=256 must be a multiple of 512.*blocks"):
         make(mesh=mesh, quantize=True)
+    with pytest.raises(ValueError, match=r"in_features=64 must be a multiple of 128.*blocks of 32"):
+        RowParallelLinear(64, OUT, mesh=mesh, quantize="int4", rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"compute_dtype must be .* quantize=False; got int8"):
+        make(compute_dtype=jnp.int8)
     with pytest.raises(ValueError, match="in_features=256 must be a multiple of 3"):
         make(mesh=make_mesh("cpu", (3,), ("tp",)))
     with pytest.raises(ValueError, match="last axis must be in_features=256"):

@@ -7,7 +7,7 @@ from flax import linen as nn
 from flax import nnx
 from jax import P
 from jax.sharding import AxisType, NamedSharding
-from support import oracle
+from support import oracle, tolerance
 from support.implementations import SM90, make_mesh
 from support.tolerance import FP8, assert_same_bits, assert_tokens_close, worst_token
 
@@ -45,6 +45,7 @@ def expected(block, x):
     scores = np.exp(np.take_along_axis(logits, ids, axis=-1))
     weights = scores / scores.sum(axis=-1, keepdims=True)
     options = {"activation": block.config.activation, "shared": block.shared}
+    options["compute_dtype"] = block.config.compute_dtype
     return oracle.moe(rows, ids, weights, block.experts, **options).reshape(x.shape)
 
 
@@ -53,9 +54,9 @@ def loss(block, x):
     return jnp.mean(y**2) + mm.load_balancing_loss(routing.logits, routing.topk_ids)
 
 
-def assert_trees_close(actual, wanted, tolerance=1e-5):
+def assert_trees_close(actual, wanted):
     for got, want in zip(*map(jax.tree.leaves, (actual, wanted)), strict=True):
-        assert np.linalg.norm(np.asarray(got) - want) <= tolerance * np.linalg.norm(want)
+        assert np.linalg.norm(np.asarray(got) - want) <= 1e-5 * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("quantize", [False, True])
@@ -66,6 +67,31 @@ def test_one_device(quantize):
     assert [a.shape for a in routing] == [(3, 5, 2), (3, 5, 2), (3, 5, 8)]
     assert block(tokens(0)).shape == (0, 128)
     assert_tokens_close(block(x[0, 0]), y[0, 0], FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "ranks"),
+    [
+        (False, "bfloat16", 1),
+        ("fp8", "bfloat16", 1),
+        ("mxfp4", "float8_e4m3fn", 1),
+        ("int8", "int8", 1),
+        ("int4", None, 4),
+    ],
+)
+def test_each_format_takes_its_rows(format, rows, ranks):
+    mesh = make_mesh("cpu", (ranks,), ("ep",)) if ranks > 1 else None
+    block = make(quantize=format, compute_dtype=rows, mesh=mesh, shared_intermediate=64)
+    rows, x = rows or "float32", tokens(16)
+    allowed = tolerance.of("cpu", rows).median, worst_token(SIZES[1], rows)
+    assert_tokens_close(block(x), expected(block, x), allowed)
+
+
+def test_float32_tokens_need_no_widened_copy_of_bfloat16_experts():
+    block, x = make(param_dtype=jnp.bfloat16), tokens(8)
+    lowered = jax.jit(lambda block, x: block(x)).lower(block, x)
+    assert "8x64x128xbf16" in lowered.as_text() and "8x64x128xf32" not in lowered.as_text()
+    assert_tokens_close(lowered.compile()(block, x), expected(block, x), FLOAT32)
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
@@ -266,14 +292,20 @@ def test_dtypes_follow_flax(options, x_dtype, result):
     assert y.dtype == result
 
 
-def test_quantize_gives_the_state_of_a_quantised_layer():
+@pytest.mark.parametrize("format", [(), ("int4",)], ids=["default", "int4"])
+def test_quantize_gives_the_state_of_a_quantised_layer(format):
     mesh = make_mesh("cpu", (4,), ("ep",))
     block = make(mesh=mesh, **EVERYTHING)
-    experts = block.experts.quantize(), block.shared.quantize()
-    block.quantize()
-    block.quantize()
+    experts = block.experts.quantize(*format), block.shared.quantize(*format)
+    block.quantize(*format)
+    block.quantize(*format)
+    with pytest.raises(ValueError, match=r"quantised already.*only a float layer"):
+        block.quantize("int8")
+    with pytest.raises(ValueError, match="format must be one of 'fp8'"):
+        block.quantize("int3")
     jax.tree.map(assert_same_bits, (block.experts, block.shared), experts)
-    wanted = nnx.eval_shape(lambda: make(mesh=mesh, quantize=True, **EVERYTHING))
+    option = format[0] if format else True
+    wanted = nnx.eval_shape(lambda: make(mesh=mesh, quantize=option, **EVERYTHING))
     assert block.config == wanted.config
     assert jax.tree.structure(nnx.state(block)) == jax.tree.structure(nnx.state(wanted))
 
@@ -284,6 +316,9 @@ def test_quantize_gives_the_state_of_a_quantised_layer():
         ({"score": "relu"}, "score must be one of"),
         ({"num_groups": 3}, "num_groups=3 must divide"),
         ({"shared_intermediate": -1}, "shared_intermediate must be a positive int"),
+        ({"quantize": "nf4"}, "quantize must be False, True or one of 'fp8', .*; got 'nf4'"),
+        ({"quantize": jnp.int4}, "quantize must be False, True or one of"),
+        ({"quantize": "int4", "compute_dtype": jnp.float8_e4m3fn}, "int8 with quantize='int4'"),
         ({"implementation": "triton"}, "implementation must be"),
         ({"mesh": ((3,), ("ep",))}, "num_experts=8 must be a multiple of the 3 ranks"),
         ({"mesh": ((2, 2), ("a", "b"))}, r"axis_name must say which .* \('a', 'b'\)"),

@@ -1,4 +1,6 @@
-"""Format version 1 of the layers' state. Users' checkpoints depend on it: only ever add to it."""
+"""The layout of the layers' state. Users' checkpoints depend on it: only ever add to it."""
+
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
-from flax import nnx
+from flax import nnx, serialization
 from support.implementations import make_mesh
 from support.tolerance import assert_same_bits, assert_tokens_close
 
@@ -62,10 +64,36 @@ FP8_EXPERTS = {
 }
 FP8_KERNEL = {"kernel_qvalue": "float8_e4m3fn[192,512]", "kernel_scale": "float32[2,4]"}
 
+# Version 2.
+VERSION_2 = {
+    "mxfp4": {
+        "down_mxfp4_qvalue": "float4_e2m1fn[8,256,64]",
+        "down_mxfp4_scale": "float8_e8m0fnu[8,256,2]",
+        "kernel_mxfp4_qvalue": "float4_e2m1fn[192,512]",
+        "kernel_mxfp4_scale": "float8_e8m0fnu[192,16]",
+    },
+    "int4": {
+        "down_int4_qvalue": "int4[8,256,64]",
+        "down_int4_scale": "bfloat16[8,256,2]",
+        "kernel_int4_qvalue": "int4[192,512]",
+        "kernel_int4_scale": "bfloat16[192,16]",
+    },
+    "int8": {
+        "down_int8_qvalue": "int8[8,256,64]",
+        "down_int8_scale": "float32[8,256,1]",
+        "kernel_int8_qvalue": "int8[192,512]",
+        "kernel_int8_scale": "float32[192,1]",
+    },
+}
+
 
 def inputs(name):
     x = np.random.default_rng(0).standard_normal((5, 512), np.float32)
     return (x[:, :256], np.arange(5)) if name == "MoE" else (x,)
+
+
+def abstract(name, **options):
+    return nnx.eval_shape(lambda: getattr(jax_megamoe.nnx, name)(**options, rngs=nnx.Rngs(0)))
 
 
 def describe(arrays):
@@ -77,14 +105,14 @@ def describe(arrays):
     [
         ("MoE", MOE, MOE_PARAMS | FLOAT_EXPERTS, MOE_CONSTANTS),
         ("MoE", MOE | {"quantize": True}, MOE_PARAMS, MOE_CONSTANTS | FP8_EXPERTS),
+        ("MoE", MOE | {"quantize": "fp8"}, MOE_PARAMS, MOE_CONSTANTS | FP8_EXPERTS),
         ("RowParallelLinear", LINEAR, {"kernel": "bfloat16[512,192]", "bias": "bfloat16[192]"}, {}),
         ("RowParallelLinear", LINEAR | {"quantize": True}, {"bias": "bfloat16[192]"}, FP8_KERNEL),
     ],
 )
 def test_names_shapes_and_dtypes(name, options, params, constants):
     options = options | {"param_dtype": jnp.bfloat16}
-    layer = nnx.eval_shape(lambda: getattr(jax_megamoe.nnx, name)(**options, rngs=nnx.Rngs(0)))
-    states = nnx.state(layer, nnx.Param, jax_megamoe.nnx.Constant)
+    states = nnx.state(abstract(name, **options), nnx.Param, jax_megamoe.nnx.Constant)
     assert [describe(nnx.to_pure_dict(state)) for state in states] == [params, constants]
 
     module = getattr(linen, name)(**options)
@@ -94,6 +122,36 @@ def test_names_shapes_and_dtypes(name, options, params, constants):
     assert not variables
 
 
+@pytest.mark.parametrize("format", VERSION_2)
+def test_version_2_names_the_format(format):
+    def constants(name, options):
+        module = getattr(linen, name)(**options, quantize=format)
+        return describe(jax.eval_shape(module.init, jax.random.key(0), *inputs(name))["constants"])
+
+    found = constants("MoE", MOE) | constants("RowParallelLinear", LINEAR)
+    assert found.items() >= VERSION_2[format].items()
+    assert {key.replace(f"_{format}_", "_") for key in found} == {
+        *MOE_CONSTANTS,
+        *FP8_EXPERTS,
+        *FP8_KERNEL,
+    }
+
+
+@pytest.mark.parametrize("name", ["moe_float", "moe_fp8", "linear_float", "linear_fp8"])
+def test_state_that_the_first_release_wrote_gives_the_result_that_it_gave(name):
+    path = pathlib.Path(__file__).parent / "version_1" / f"{name}.msgpack"
+    saved = serialization.msgpack_restore(path.read_bytes())
+    kind, options, variables = saved["kind"], saved["options"], saved["variables"]
+    y = getattr(linen, kind)(**options).apply(variables, **saved["inputs"])
+    assert_tokens_close(y, saved["y"], (1e-5, 1e-5))
+
+    graph, state = nnx.split(abstract(kind, **options))
+    arrays = variables["params"] | variables.get("constants", {})
+    assert describe(arrays) == describe(nnx.to_pure_dict(state))
+    nnx.replace_by_pure_dict(state, arrays)
+    assert_same_bits(nnx.merge(graph, state)(**saved["inputs"]), y)
+
+
 def round_trip(folder, saved, target):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "state", saved)
@@ -101,9 +159,16 @@ def round_trip(folder, saved, target):
         return checkpointer.restore(folder / "state", target)
 
 
-@pytest.mark.parametrize(("name", "options"), [("MoE", MOE), ("RowParallelLinear", LINEAR)])
-def test_orbax_restores_onto_another_mesh_and_into_linen(tmp_path, name, options):
-    options = options | {"quantize": True}
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("MoE", True),
+        *(pytest.param("MoE", format, marks=pytest.mark.long) for format in VERSION_2),
+        *(("RowParallelLinear", format) for format in (True, *VERSION_2)),
+    ],
+)
+def test_orbax_restores_onto_another_mesh_and_into_linen(tmp_path, name, format):
+    options = (MOE if name == "MoE" else LINEAR) | {"quantize": format}
     four, two = (make_mesh("cpu", (ranks,), ("ranks",)) for ranks in (4, 2))
     kind = getattr(jax_megamoe.nnx, name)
     layer = kind(**options, mesh=four, rngs=nnx.Rngs(1))
@@ -126,3 +191,52 @@ def test_orbax_restores_onto_another_mesh_and_into_linen(tmp_path, name, options
     )
     variables = round_trip(tmp_path / "linen", {"params": params, "constants": constants}, target)
     assert_tokens_close(module.apply(variables, *inputs(name)), wanted, (1e-5, 1e-5))
+
+
+def linear(format):
+    return jax_megamoe.nnx.RowParallelLinear(**LINEAR, quantize=format, rngs=nnx.Rngs(1))
+
+
+@pytest.mark.parametrize(
+    ("format", "bits"), [("fp8", 8), ("mxfp4", 4.25), ("int4", 4.5), ("int8", 8)]
+)
+def test_msgpack_keeps_every_bit_and_the_size_in_memory(format, bits):
+    layer, (x,) = linear(format), inputs("RowParallelLinear")
+    graph, state = nnx.split(abstract("RowParallelLinear", **LINEAR, quantize=format))
+    saved = nnx.to_pure_dict(nnx.state(layer))
+    arrays = serialization.from_bytes(nnx.to_pure_dict(state), serialization.to_bytes(saved))
+    jax.tree.map(assert_same_bits, arrays, saved)
+    nnx.replace_by_pure_dict(state, jax.device_put(arrays))
+
+    compiled = jax.jit(lambda state: nnx.merge(graph, state)(x)).lower(state).compile()
+    assert_tokens_close(compiled(state), layer(x), (1e-5, 1e-5))
+    held = compiled.memory_analysis().argument_size_in_bytes
+    assert 8 * held / (512 * 192) == pytest.approx(bits, abs=0.15)  # the bias and a row's scales
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("int4", "mxfp4"), ("fp8", "int8"), (False, "int4"), ("int4", False)]
+)
+def test_state_of_another_format_is_refused(tmp_path, theirs, ours):
+    state, layer, (x,) = nnx.state(linear(theirs)), linear(ours), inputs("RowParallelLinear")
+    message = f"layer with quantize={theirs!r}, but this layer has quantize={ours!r}"
+    with pytest.raises(ValueError, match="kernel"):
+        round_trip(tmp_path, state, nnx.state(layer))
+    with pytest.raises(ValueError, match="kernel"):
+        serialization.from_bytes(
+            nnx.to_pure_dict(nnx.state(layer)), serialization.to_bytes(nnx.to_pure_dict(state))
+        )
+
+    params, constants = map(nnx.to_pure_dict, nnx.split_state(state, nnx.Param, ...))
+    with pytest.raises(ValueError, match=message):
+        module = linen.RowParallelLinear(**LINEAR, quantize=ours)
+        module.apply({"params": params, "constants": constants}, x)
+    with pytest.raises(ValueError, match=message):
+        nnx.update(layer, state)
+        layer(x)
+
+
+def test_codes_of_another_format_are_refused_though_nnx_merges_by_position():
+    with pytest.raises(ValueError, match="is int4, but quantize='mxfp4' needs float4_e2m1fn"):
+        layer = nnx.merge(nnx.graphdef(linear("mxfp4")), nnx.state(linear("int4")))
+        layer(*inputs("RowParallelLinear"))
