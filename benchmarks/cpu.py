@@ -18,6 +18,32 @@ from benchmarks.report import Section, milliseconds
 GRANITE = layers.LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
 TOKENS = (1, 16, 512)
 
+
+class Format(NamedTuple):
+    """`weights` is a float dtype, or a name that `Experts.quantize` takes."""
+
+    weights: Any
+    compute_dtype: Any = None
+    layout: str = "out_in"
+
+
+FORMATS = {
+    "f32": Format(jnp.float32),
+    "bf16": Format(jnp.bfloat16),
+    "bf16, in_out": Format(jnp.bfloat16, layout="in_out"),
+    "f16": Format(jnp.float16, jnp.float16),
+    "fp8": Format("fp8"),
+    "fp8 by bf16": Format("fp8", jnp.bfloat16),
+    "int8": Format("int8"),
+    "int8 by int8": Format("int8", jnp.int8),
+    "int4": Format("int4"),
+    "int4 by int8": Format("int4", jnp.int8),
+    "mxfp4": Format("mxfp4"),
+    "mxfp4 by e4m3": Format("mxfp4", jnp.float8_e4m3fn),
+    "mxfp4 by int8": Format("mxfp4", jnp.int8),
+}
+
+_FORMAT_TOLERANCE = 0.35  # Rounding random weights to 4 bits costs a token about a fifth.
 _ROTATED_BYTES = 400_000_000
 _NUM_BATCHES = 7  # Prime, so that every copy of the weights meets every routing.
 
@@ -39,6 +65,26 @@ def layer(seconds: float) -> Iterator[Section]:
         ]
         comparisons.append(harness.compare(workload, _ours("cpu", batches), peers, seconds))
     yield Section("CPU kernel beside transformers", comparisons, host.machine())
+
+
+def formats(seconds: float) -> Iterator[Section]:
+    """The CPU kernel in each format, beside the machine's limits."""
+    comparisons = []
+    for name, form in FORMATS.items():
+        experts = _experts_in(form)
+        expert_bytes, copies = _stored_bytes(experts) / GRANITE.num_experts, _jax_copies(experts)
+        function = _layer("cpu", form.compute_dtype)
+        for num_tokens in TOKENS:
+            batches = _batches(num_tokens, "uniform")
+            workload = harness.Workload(
+                f"{name}, T = {num_tokens}",
+                harness.rows_within(_exact(batches[0]), _FORMAT_TOLERANCE),
+                GRANITE.flops(batches[0].ids),
+                expert_bytes * float(np.mean([len(np.unique(batch.ids)) for batch in batches])),
+            )
+            ours = Contender('"cpu"', functools.partial(_jax_step, function, batches, copies))
+            comparisons.append(harness.compare(workload, ours, [], seconds))
+    yield Section("CPU kernel in each format", comparisons, host.machine())
 
 
 def reference(seconds: float) -> Iterator[Section]:
@@ -104,6 +150,21 @@ def _experts() -> mm.Experts:
     return mm.Experts(*(rng.standard_normal((count, *s), np.float32) / s[1] ** 0.5 for s in shapes))
 
 
+def _experts_in(form: Format) -> mm.Experts:
+    if isinstance(form.weights, str):
+        return _experts().quantize(form.weights)
+    matrices = jax.tree.leaves(_experts())
+    if form.layout == "in_out":
+        matrices = [matrix.mT for matrix in matrices]
+    return mm.Experts(*(jnp.asarray(w, form.weights) for w in matrices), layout=form.layout)
+
+
+def _stored_bytes(weights: Any) -> int:
+    """`nbytes` counts a 4-bit element as a byte."""
+    leaves = jax.tree.leaves(weights)
+    return sum(leaf.size * jax.dtypes.itemsize_bits(leaf.dtype) for leaf in leaves) // 8
+
+
 def _exact(batch: Batch) -> np.ndarray:
     experts, x = _experts(), batch.x.astype(np.float32)
     y = np.zeros_like(x)
@@ -120,9 +181,8 @@ def _on_cpu(tree: Any) -> Any:
 
 
 def _jax_copies(weights: Any) -> list[Any]:
-    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
     duplicate = functools.partial(jax.tree.map, jnp.copy)
-    return harness.rotation(_on_cpu(weights), nbytes, _ROTATED_BYTES, duplicate)
+    return harness.rotation(_on_cpu(weights), _stored_bytes(weights), _ROTATED_BYTES, duplicate)
 
 
 def _jax_step(function: Callable[..., jax.Array], batches: list[Batch], copies: list[Any]) -> Step:
@@ -138,8 +198,9 @@ def _fp8_copies() -> list[mm.Experts]:
 
 
 @functools.cache
-def _layer(implementation: str) -> Any:
-    return jax.jit(functools.partial(mm.mega_moe, implementation=implementation))
+def _layer(implementation: str, compute_dtype: Any = None) -> Any:
+    options = {"implementation": implementation, "compute_dtype": compute_dtype}
+    return jax.jit(functools.partial(mm.mega_moe, **options))
 
 
 def _ours(implementation: str, batches: list[Batch]) -> Contender:

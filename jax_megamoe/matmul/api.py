@@ -33,7 +33,7 @@ def matmul(
         bias: `[n]`.
         transpose_w: Whether `w` is `[n, k]`. Two 8-bit operands are fastest so.
         out_dtype: float16, bfloat16 or float32. By default x's, or bfloat16 for a `QArray`.
-        implementation: "cuda", "reference" or "interpret"; by default the fastest that can run.
+        implementation: "cuda", "cpu", "reference" or "interpret"; by default the fastest.
 
     Returns:
         `[..., n]`.

@@ -8,6 +8,7 @@
 //   Operand, Sums            what it multiplies, and the vector that it adds the products to
 //   kRegisters               how many vectors it has
 //   kDecodingRows            how many rows to multiply while decoding
+//   kUnsignedWeights         for bytes alone: see to_int8.h
 //   multiply_add(sum, w, x)  adds to each lane the products of the operands in that lane
 #pragma once
 
@@ -74,6 +75,7 @@ class Multiplier {
     }
   }
 
+  // For `kVectors` of the panel's vectors.
   MEGAMOE_INLINE void add_spans(const Pass& pass, int first_vector) {
     const Panel& panel = pass.panel;
     const Bits* packs = pass.packs + first_vector;
@@ -89,8 +91,9 @@ class Multiplier {
         if constexpr (kKind != kLaterPass) cursor_.advance<kPrefetchedPerTurn>();
         MEGAMOE_UNROLL for (int i = 0; i < kPacksPerTurn; ++i) {
           add_packs(sums, packs, operands, channel, std::make_integer_sequence<int, kVectors>());
-          packs += kPanelVectors, operands += Decoder::kSteps * kPanelVectors,
-              channel += kPackDepth;
+          packs += kPanelVectors;
+          operands += Decoder::kSteps * kPanelVectors;
+          channel += kPackDepth;
         }
       } while (channel < end);
       add_to_totals(sums, scales, totals);
@@ -120,8 +123,8 @@ class Multiplier {
       MEGAMOE_UNROLL for (int row = 0; row < kRows; ++row) {
         const Bits inputs =
             Bits{} + load<uint32_t>(blocks_[row]->operands + channel + step * kStepDepth<Isa>);
-        ((sums[row][kVector] = Isa::multiply_add(sums[row][kVector], weights[kVector], inputs)),
-         ...);
+        auto& sum = sums[row];
+        ((sum[kVector] = Isa::multiply_add(sum[kVector], weights[kVector], inputs)), ...);
       }
     }
   }
@@ -165,8 +168,9 @@ void multiply(const Panel& panel, const ChosenRows& rows, Totals totals, Prefetc
   constexpr bool kDecodes = !std::is_base_of_v<Unchanged, Decoder>;
   constexpr int kFirstRows = kDecodes ? Isa::kDecodingRows : kPassRows;
   Pass pass = {panel, rows, totals, prefetcher, static_cast<Bits*>(panel.packs)};
-  if (rows.count <= kFirstRows)
+  if (rows.count <= kFirstRows) {
     return run_pass<Isa, Decoder, kOnlyPass, kFirstRows>(pass, rows.count);
+  }
   Multiplier<Isa, Decoder, kDecodes ? kFirstPass : kOnlyPass, kFirstRows>::run(pass);
   pass.packs = operands_of<Isa, Decoder>(pass.packs);
   pass.first_row = kFirstRows;

@@ -15,7 +15,7 @@ using Packs = Bytes[kPanelVectors];
 // Packing four vectors requests half as many bytes. The product requests the other half.
 constexpr int kPrefetchedPerFour = 2 * kVectorBytes;
 
-// Each piece gets the first halves of its four packs, and then their second halves.
+// Splits packs: each piece gets the first halves of its four, and then their second halves.
 constexpr uint16_t split_source(int index) { return index / 8 * 8 + index % 4 * 2 + index % 8 / 4; }
 
 // One vector of codes from each of kLanes columns becomes kLanes vectors of packs. With 16-bit
@@ -58,11 +58,13 @@ MEGAMOE_OUTLINE void pack_columns(const Window& window, int bytes, Packs* packs,
   }
 }
 
-// Each of a panel's columns gets a byte, with its 4-bit code in the low half.
-MEGAMOE_INLINE Words spread_nibbles(const uint8_t* codes) {
-  const Words pairs =
-      __builtin_convertvector((load<Vector<uint8_t, kVectorBytes / 2>>(codes)), Words);
-  return (pairs | pairs << 4) & 0x0F0F;
+// A byte for each of a panel's columns, from two depths of 4-bit codes. Those fill half a vector.
+MEGAMOE_INLINE Bytes join_nibbles(Words first, Words second) {
+  const Words even_columns = (first & 0x0F0F) | (second << 4 & 0xF0F0);
+  const Words odd_columns = (first >> 4 & 0x0F0F) | (second & 0xF0F0);
+  Bytes columns[2];
+  interleave<uint8_t>(Bytes(even_columns), Bytes(odd_columns), columns);
+  return columns[0];
 }
 
 // Gives each of a panel's columns an element of `kJoined` bits, from as many depths as fill it.
@@ -72,7 +74,7 @@ MEGAMOE_INLINE void join_depths(const uint8_t* codes, int64_t stride, Bytes* joi
   if constexpr (kJoined == kBits) {
     for (int i = 0; i < kVectors; ++i) joined[i] = load<Bytes>(codes + i * kVectorBytes);
   } else if constexpr (kJoined == 8) {
-    joined[0] = Bytes(spread_nibbles(codes) | spread_nibbles(codes + stride) << 4);
+    joined[0] = join_nibbles(load<Words>(codes), load<Words>(codes + stride));
   } else {
     using Half = std::conditional_t<kJoined == 32, uint16_t, uint8_t>;
     Bytes low[kVectors / 2], high[kVectors / 2];
@@ -82,7 +84,7 @@ MEGAMOE_INLINE void join_depths(const uint8_t* codes, int64_t stride, Bytes* joi
   }
 }
 
-// Where each run is a depth. Reads `depth` runs of kPanelColumns codes.
+// Where each run is a depth. Reads `depth` runs of kPanelColumns codes, in whole vectors.
 template <int kBits>
 MEGAMOE_OUTLINE void pack_depths(const Window& window, int depth, bool split, Packs* packs,
                                  Prefetcher& prefetcher) {
@@ -109,7 +111,7 @@ class Packer {
     const int depth = round_up(area.depth, kMinGroup);
     const int runs = matrix_.depth_first ? depth : kPanelColumns;
     const int bytes =
-        matrix_.depth_first ? kPanelColumns * bits_ / 8 : round_up(depth * bits_ / 8, kVectorBytes);
+        round_up((matrix_.depth_first ? kPanelColumns : depth) * bits_ / 8, kVectorBytes);
     // What lies beside the area only reaches packs or lanes that nobody uses.
     if (depth == area.depth && window.can_read(runs, bytes)) {
       read(window, runs, bytes, prefetcher);

@@ -30,7 +30,7 @@ using Ints = Vector<int32_t>;
 using Bits = Vector<uint32_t>;
 using Words = Vector<uint16_t>;
 using Bytes = Vector<uint8_t>;
-using Halves = Vector<uint16_t, kLanes>;  // The f16 numbers that widen into one vector.
+using Halves = Vector<uint16_t, kLanes>;  // The 16-bit numbers that widen into one vector.
 
 template <class V>
 MEGAMOE_INLINE V load(const void* source) {
@@ -47,7 +47,9 @@ MEGAMOE_INLINE void store(void* target, V vector) {
 // Loads one narrow integer into each lane.
 template <class T>
 MEGAMOE_INLINE Bits load_widened(const T* source) {
-  return __builtin_convertvector((load<Vector<T, kLanes>>(source)), Bits);
+  // GCC 12 would take bytes to 32 bits one at a time.
+  const Halves halves = __builtin_convertvector((load<Vector<T, kLanes>>(source)), Halves);
+  return __builtin_convertvector(halves, Bits);
 }
 
 MEGAMOE_INLINE void store_low_halves(uint16_t* target, Bits bits) {
