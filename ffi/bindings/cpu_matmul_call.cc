@@ -5,7 +5,7 @@
 namespace megamoe {
 namespace {
 
-constexpr int kMaxWidth = 1 << 24, kMaxRows = 1 << 28;
+constexpr int kMaxWidth = cpu::kMaxMatmulWidth, kMaxRows = 1 << 28;
 
 Weights read_w(Call& call, int k, int n) {
   require(k <= kMaxWidth && n <= kMaxWidth, "it takes k and n up to ", kMaxWidth, ", got k=", k,

@@ -8,9 +8,11 @@
 #include "bindings/cpu_matmul_call.h"
 #include "bindings/exports.h"
 #include "bindings/moe_call.h"
+#include "bindings/ragged_call.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/matmul.h"
 #include "cpu/moe.h"
+#include "cpu/ragged.h"
 
 namespace megamoe {
 namespace {
@@ -36,17 +38,12 @@ void use_instruction_set(const std::string& name) {
       concat("name must be one of ", choices, " on this processor, got '", name, "'"));
 }
 
-nb::list only_config(int64_t scratch_bytes) {
+template <auto kRead, auto kScratchBytes>
+nb::list plan(Call& call) {
   nb::dict config;
   config["name"] = "vector";
-  config["scratch_bytes"] = scratch_bytes;
+  config["scratch_bytes"] = kScratchBytes(kRead(call));
   return nb::list(nb::make_tuple(config));
-}
-
-nb::list plan_moe(Call& call) { return only_config(cpu::moe_scratch_bytes(read_moe_call(call))); }
-
-nb::list plan_matmul(Call& call) {
-  return only_config(cpu::matmul_scratch_bytes(read_cpu_matmul_call(call)));
 }
 
 template <auto kRead, auto kRun>
@@ -67,6 +64,8 @@ auto binding() {
 
 XLA_FFI_DEFINE_HANDLER(kMoe, (handle<read_moe_call, cpu::run_moe>), binding());
 XLA_FFI_DEFINE_HANDLER(kMatmul, (handle<read_cpu_matmul_call, cpu::run_matmul>), binding());
+XLA_FFI_DEFINE_HANDLER(kRaggedDot, (handle<read_ragged_dot, cpu::run_ragged_dot>), binding());
+XLA_FFI_DEFINE_HANDLER(kRaggedOuter, (handle<read_ragged_outer, cpu::run_ragged_outer>), binding());
 
 }  // namespace
 
@@ -74,9 +73,13 @@ NB_MODULE(_cpu, module) {
   nb::dict handlers;
   handlers["moe"] = to_capsule(kMoe);
   handlers["matmul"] = to_capsule(kMatmul);
+  handlers["ragged_dot"] = to_capsule(kRaggedDot);
+  handlers["ragged_outer"] = to_capsule(kRaggedOuter);
   export_handlers(module, handlers);
-  export_planner(module, "moe", plan_moe);
-  export_planner(module, "matmul", plan_matmul);
+  export_planner(module, "moe", plan<read_moe_call, cpu::moe_scratch_bytes>);
+  export_planner(module, "matmul", plan<read_cpu_matmul_call, cpu::matmul_scratch_bytes>);
+  export_planner(module, "ragged_dot", plan<read_ragged_dot, cpu::ragged_dot_scratch_bytes>);
+  export_planner(module, "ragged_outer", plan<read_ragged_outer, cpu::ragged_outer_scratch_bytes>);
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set, nb::arg("name"),
              "Makes all later calls in this process use the named instruction set.");

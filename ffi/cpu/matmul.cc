@@ -1,6 +1,7 @@
 #include "cpu/matmul.h"
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "cpu/arena.h"
@@ -21,41 +22,80 @@ int max_chunk_rows(const MatmulProblem& problem) {
   return std::clamp<int64_t>(std::min(wanted, kMostChunkBytes / row_bytes), 1, problem.num_rows);
 }
 
-const Product& product_of(const MatmulProblem& problem, const InstructionSet& isa) {
-  return product_of({problem.w.dtype, problem.x_dtype, problem.w.depth_first}, isa);
+// The quickest products of bytes cannot negate -128. The one in f32 can, and gives the same bits.
+Dtype rows_dtype(const MatmulProblem& problem) {
+  const size_t size = int64_t{problem.num_rows} * problem.w.depth;
+  const bool has_least = problem.x_dtype == Dtype::kS8 && std::memchr(problem.x, 0x80, size);
+  return has_least ? Dtype::kF32 : problem.x_dtype;
 }
 
-std::vector<MatmulTile> tiles_of(const Weights& w, int num_rows, int num_threads) {
+Product product_of(const MatmulProblem& problem, const InstructionSet& isa) {
+  const Weights& w = problem.w;
+  if (scales_apply_to_sums(w)) return product_of({w.dtype, rows_dtype(problem)}, isa);
+  // Weights are rounded to bf16 only for rows that it holds exactly.
+  const bool is_finer = problem.x_dtype == Dtype::kF32 || problem.x_dtype == Dtype::kF16;
+  const Dtype values = is_finer ? Dtype::kF32 : Dtype::kBf16;
+  return isa.steps->dequantizing(product_of({values, values}, isa), w.dtype, values);
+}
+
+std::vector<MatmulTile> tiles_of(const Weights& w, const std::vector<Group>& batches,
+                                 int num_threads) {
   std::vector<MatmulTile> tiles;
-  split_evenly(num_rows, kMaxTileRows, [&](int first_row, int rows) {
-    const int width = tile_width(w, rows, ceil_div(num_rows, kMaxTileRows), num_threads);
+  for (const Group& batch : batches) {
+    const int first_row = batch.first_row - batches.front().first_row;
+    const int width = tile_width(w, batch.rows, batches.size(), num_threads);
     for (int first = 0; first < w.columns; first += width) {
-      tiles.push_back({first_row, rows, first, std::min(width, w.columns - first)});
+      tiles.push_back(
+          {first_row, batch.rows, first, std::min(width, w.columns - first), batch.matrix_idx});
     }
-  });
+  }
   return tiles;
+}
+
+// Cuts groups into batches of a tile's rows, and calls `body` with as many as fit in a chunk.
+template <class Body>
+void for_each_chunk(const std::vector<Group>& groups, int chunk_rows, Body body) {
+  std::vector<Group> batches;
+  int num_rows = 0;
+  for (const Group& group : groups) {
+    split_evenly(group.rows, std::min(chunk_rows, +kMaxTileRows), [&](int first, int rows) {
+      if (num_rows + rows > chunk_rows) {
+        body(batches, num_rows);
+        batches.clear(), num_rows = 0;
+      }
+      batches.push_back({group.first_row + first, rows, group.matrix_idx});
+      num_rows += rows;
+    });
+  }
+  if (num_rows > 0) body(batches, num_rows);
 }
 
 }  // namespace
 
 int64_t matmul_scratch_bytes(const MatmulProblem& problem) {
-  product_of(problem, kPortable);
+  product_of({problem.w.dtype, problem.x_dtype}, kPortable);
   return max_chunk_rows(problem) * Arena::row_bytes(problem.w.depth) + Arena::kSlack;
 }
 
 void run_matmul(const MatmulProblem& problem, Scratch scratch, const InstructionSet& isa,
                 const Threads& threads) {
+  run_grouped_matmul(problem, {{0, problem.num_rows, 0}}, scratch, isa, threads);
+}
+
+void run_grouped_matmul(const MatmulProblem& problem, const std::vector<Group>& groups,
+                        Scratch scratch, const InstructionSet& isa, const Threads& threads) {
   scratch.require_at_least(matmul_scratch_bytes(problem));
-  const Product& product = product_of(problem, isa);
-  split_evenly(problem.num_rows, max_chunk_rows(problem), [&](int first_row, int num_rows) {
-    const MatmulChunk chunk = {&problem, &product, first_row,
+  const Product product = product_of(problem, isa);
+  const auto run_chunk = [&](const std::vector<Group>& batches, int num_rows) {
+    const MatmulChunk chunk = {&problem, &product, batches.front().first_row,
                                Arena(scratch).take_rows(product, num_rows, problem.w.depth)};
     for_each_row(threads, num_rows, problem.w.depth,
                  [&](int row) { isa.steps->store_row(chunk, row); });
     for_each_tile(
-        threads, tiles_of(problem.w, num_rows, threads.count),
+        threads, tiles_of(problem.w, batches, threads.count),
         [&](MatmulTile tile, MatmulTile next) { isa.steps->multiply_tile(chunk, tile, next); });
-  });
+  };
+  for_each_chunk(groups, max_chunk_rows(problem), run_chunk);
 }
 
 }  // namespace megamoe::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "common/scratch.h"
 #include "cpu/matmul_problem.h"
@@ -15,5 +16,9 @@ int64_t matmul_scratch_bytes(const MatmulProblem& problem);
 
 void run_matmul(const MatmulProblem& problem, Scratch scratch, const InstructionSet& isa,
                 const Threads& threads);
+
+// Writes only the rows of `groups`, which follow one another from row 0.
+void run_grouped_matmul(const MatmulProblem& problem, const std::vector<Group>& groups,
+                        Scratch scratch, const InstructionSet& isa, const Threads& threads);
 
 }  // namespace megamoe::cpu

@@ -54,8 +54,9 @@ struct Panel {
   void* packs;  // [depth / codes in a pack, kPanelVectors] vectors, after room to decode them
   const float* scales;  // [ceil(depth / span), kPanelVectors] vectors
   int block_idx;
-  int depth;  // A multiple of 32.
-  int span;   // The depth over which neither the weights' nor the rows' scale changes.
+  int columns;  // The totals of any others are left undefined.
+  int depth;    // A multiple of 32, or for floats of 8.
+  int span;     // The depth over which neither the weights' nor the rows' scale changes.
 };
 
 struct Product {
@@ -67,6 +68,15 @@ struct Product {
   void (*store_block)(const Rows&, int block_idx, int row, const float* values, float scale);
   // Adds to the totals. Also advances the prefetcher, by half the bytes of the panel's codes.
   void (*multiply)(const Panel&, const ChosenRows&, Totals, Prefetcher&);
+  // Only for weights that fail `scales_apply_to_sums`. Turns an area's packs, in place, into packs
+  // of scaled floats for `multiply`, and returns where those start.
+  void* (*dequantize)(const Weights&, const Area&, void* packs) = nullptr;
 };
+
+// Whether the scales have a geometry that a `Panel` can hold.
+constexpr bool scales_apply_to_sums(const Weights& matrix) {
+  return !matrix.scales || (matrix.group >= kMinGroup &&
+                            (matrix.block_columns == 1 || matrix.block_columns >= kScaleBlock));
+}
 
 }  // namespace megamoe::cpu

@@ -34,6 +34,11 @@ float* totals_of_this_thread() {
   return room->totals;
 }
 
+void* row_blocks_of_this_thread() {
+  thread_local const auto blocks = std::make_unique<RowBlock<float>[]>(kMaxTileRows);
+  return blocks.get();
+}
+
 const int32_t* consecutive_rows() {
   static constexpr auto kIndices = [] {
     std::array<int32_t, kMaxTileRows> indices;

@@ -23,6 +23,9 @@ int tile_width(const Weights& matrix, int num_rows, int num_batches, int num_thr
 // Room for the totals of two tiles, which a small stack lacks. It lives as long as the thread.
 float* totals_of_this_thread();
 
+// The same for one block of each of a tile's rows.
+void* row_blocks_of_this_thread();
+
 // 0, 1, 2 and so on, for all rows of a tile.
 const int32_t* consecutive_rows();
 

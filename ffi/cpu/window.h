@@ -73,6 +73,14 @@ inline Window scales_in(const Weights& matrix, const Area& area) {
                    matrix.depth_first, grid);
 }
 
+// The same memory, read with its two axes swapped.
+inline Weights transposed(Weights matrix) {
+  std::swap(matrix.columns, matrix.depth);
+  std::swap(matrix.block_columns, matrix.group);
+  matrix.depth_first = !matrix.depth_first;
+  return matrix;
+}
+
 // One matrix of a stack.
 inline Weights matrix_at(Weights stack, int64_t index) {
   const auto skip = [&](const void*& array, Dtype dtype, int64_t elements) {

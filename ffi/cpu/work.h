@@ -1,9 +1,10 @@
-// The work that moe.cc and matmul.cc hand to an instruction set.
+// The work that moe.cc, matmul.cc and ragged.cc hand to an instruction set.
 #pragma once
 
 #include <cstdint>
 
 #include "common/moe_problem.h"
+#include "common/ragged_problem.h"
 #include "cpu/matmul_problem.h"
 #include "cpu/product.h"
 #include "cpu/tiles.h"
@@ -45,6 +46,14 @@ struct MatmulChunk {
 struct MatmulTile {
   int first_row, rows;  // Within the chunk.
   int first_column, columns;
+  int64_t matrix_idx;
+};
+
+// A rectangle of one group's weight gradient.
+struct OuterTile {
+  Group group;
+  int first_row, rows;
+  int first_column, columns;
 };
 
 // These serve every format. `next` is the tile that this thread will probably take next.
@@ -56,6 +65,10 @@ struct Steps {
 
   void (*store_row)(const MatmulChunk&, int row);
   void (*multiply_tile)(const MatmulChunk&, MatmulTile tile, MatmulTile next);
+  // Makes a product of bf16 or f32 `values` take `codes` in their place.
+  Product (*dequantizing)(Product, Dtype codes, Dtype values);
+
+  void (*outer_tile)(const RaggedOuter&, const Product&, OuterTile tile, OuterTile next);
 };
 
 struct InstructionSet {

@@ -57,7 +57,7 @@ const Product* product_for(Dtype weights, Dtype rows) {
 
 }  // namespace
 
-constinit const Steps kAvx2Steps = kSteps;
+constinit const Steps kAvx2Steps = kSteps<Avx2Floats>;
 constinit const InstructionSet kAvx2 = {"avx2", product_for, &kAvx2Steps};
 
 }  // namespace megamoe::cpu

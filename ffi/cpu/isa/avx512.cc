@@ -30,7 +30,7 @@ struct Avx512 {
 
 }  // namespace
 
-constinit const Steps kAvx512Steps = kSteps;
+constinit const Steps kAvx512Steps = kSteps<Avx512>;
 constinit const InstructionSet kAvx512 = {"avx512", f32_product<Avx512>, &kAvx512Steps};
 
 }  // namespace megamoe::cpu

@@ -49,7 +49,7 @@ struct Portable {
 
 }  // namespace
 
-constinit const Steps kPortableSteps = kSteps;
+constinit const Steps kPortableSteps = kSteps<Portable>;
 constinit const InstructionSet kPortable = {"portable", f32_product<Portable>, &kPortableSteps};
 
 }  // namespace megamoe::cpu

@@ -85,6 +85,7 @@ MEGAMOE_INLINE Floats from_codes(Bits codes, Dtype dtype) {
   if (dtype == Dtype::kBf16) return from_bf16(codes);
   if (dtype == Dtype::kF32) return Floats(codes);
   if (dtype == Dtype::kE8m0) return from_e8m0(codes);
+  if (dtype == Dtype::kS8) return to_floats(Ints(codes << 24) >> 24);
   return dtype == Dtype::kF16 ? from_f16(codes) : from_e4m3(codes);
 }
 

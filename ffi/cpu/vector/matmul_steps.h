@@ -21,7 +21,7 @@ void store_row(const MatmulChunk& chunk, int row) {
 }
 
 Submatrix weights_of(const Weights& w, MatmulTile tile) {
-  return {w, {tile.first_column, tile.columns, 0, w.depth}};
+  return {matrix_at(w, tile.matrix_idx), {tile.first_column, tile.columns, 0, w.depth}};
 }
 
 void multiply_to_floats(const MatmulChunk& chunk, const ChosenRows& rows, MatmulTile tile,
@@ -47,8 +47,8 @@ void multiply_to_integers(const MatmulChunk& chunk, const ChosenRows& rows, Matm
   const MatmulProblem& problem = *chunk.problem;
   const Weights& w = problem.w;
   const auto slice = [&](MatmulTile tile, int depth) {
-    return Submatrix{
-        w, weights_of(w, tile).area.part(tile.first_column, tile.columns, depth, kSliceDepth)};
+    const auto [matrix, area] = weights_of(w, tile);
+    return Submatrix{matrix, area.part(tile.first_column, tile.columns, depth, kSliceDepth)};
   };
   for (int depth = 0; depth < w.depth; depth += kSliceDepth) {
     const bool is_last = depth + kSliceDepth >= w.depth;

@@ -85,9 +85,15 @@ void down(const MoeChunk& chunk, MoeTile tile, MoeTile next) {
 void combine_token(const MoeChunk& chunk, int token_idx) {
   const MoeProblem& problem = *chunk.problem;
   const int hidden = problem.shape.hidden, top_k = problem.shape.top_k;
-  const int num_slots = top_k + problem.shape.num_shared;
+  const int num_shared = problem.shape.num_shared, num_slots = top_k + num_shared;
   const int64_t token = chunk.first_token + token_idx;
   const Dtype dtype = problem.format.results();
+
+  const auto weight_of = [&](int slot_idx) {
+    if (slot_idx < top_k) return problem.weights[token * top_k + slot_idx];
+    const float* shared = problem.shared_weights;
+    return shared ? shared[token * num_shared + slot_idx - top_k] : 1.0f;
+  };
 
   int64_t starts[kMaxTopK + kMaxSharedExperts];
   float weights[kMaxTopK + kMaxSharedExperts];
@@ -96,7 +102,7 @@ void combine_token(const MoeChunk& chunk, int token_idx) {
     const int64_t row = chunk.row_of_slot[token_idx * num_slots + slot_idx];
     if (row < 0) continue;
     starts[count] = row * hidden;
-    weights[count++] = slot_idx < top_k ? problem.weights[token * top_k + slot_idx] : 1.0f;
+    weights[count++] = weight_of(slot_idx);
   }
   for (int column = 0; column < hidden; column += kLanes) {
     Floats sum = {};

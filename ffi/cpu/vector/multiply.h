@@ -34,7 +34,8 @@ struct Pass {
 };
 
 // A panel's first pass decodes and prefetches. If others follow, it leaves them the operands.
-enum PassKind { kOnlyPass, kFirstPass, kLaterPass };
+// Those are narrow if the panel's columns fit in one vector, as a low-rank adapter's do.
+enum PassKind { kOnlyPass, kFirstPass, kLaterPass, kNarrowPass };
 
 template <class Isa>
 constexpr int kStepDepth = sizeof(uint32_t) / sizeof(typename Isa::Operand);
@@ -54,8 +55,9 @@ class Multiplier {
 
   // Sums take three quarters of the registers, or half beside a decoder's.
   static constexpr int kMaxSums = Isa::kRegisters * (Decoder::kSteps == 1 ? 6 : 4) / 8;
+  static constexpr int kAllVectors = kKind == kNarrowPass ? 1 : kPanelVectors;
   static constexpr int kVectors =
-      std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kPanelVectors);
+      std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kAllVectors);
   // With narrow vectors and nothing to decode, the loop's own instructions would show.
   static constexpr int kPacksPerTurn = Decoder::kSteps == 1 && kVectorBytes < kCacheLine ? 4 : 1;
   static constexpr int kPrefetchedPerTurn = kPacksPerTurn * kVectors * kVectorBytes / 2;
@@ -64,7 +66,7 @@ class Multiplier {
  public:
   static MEGAMOE_OUTLINE void run(const Pass& pass) {
     Multiplier self(pass);
-    for (int vector = 0; vector < kPanelVectors; vector += kVectors) self.add_spans(pass, vector);
+    for (int vector = 0; vector < kAllVectors; vector += kVectors) self.add_spans(pass, vector);
   }
 
  private:
@@ -88,7 +90,8 @@ class Multiplier {
       start(sums, start_idx++);
       const int64_t end = std::min<int64_t>(channel + panel.span, panel.depth);
       do {
-        if constexpr (kKind != kLaterPass) cursor_.advance<kPrefetchedPerTurn>();
+        if constexpr (kKind == kOnlyPass || kKind == kFirstPass)
+          cursor_.advance<kPrefetchedPerTurn>();
         MEGAMOE_UNROLL for (int i = 0; i < kPacksPerTurn; ++i) {
           add_packs(sums, packs, operands, channel, std::make_integer_sequence<int, kVectors>());
           packs += kPanelVectors;
@@ -156,10 +159,10 @@ MEGAMOE_INLINE void run_pass(const Pass& pass, int num_rows) {
   Multiplier<Isa, Decoder, kKind, kMostRows>::run(pass);
 }
 
-template <class Isa>
+template <class Isa, PassKind kKind>
 void run_later_passes(Pass& pass) {
   for (; pass.first_row < pass.rows.count; pass.first_row += kPassRows) {
-    run_pass<Isa, Unchanged, kLaterPass, kPassRows>(pass, pass.rows.count - pass.first_row);
+    run_pass<Isa, Unchanged, kKind, kPassRows>(pass, pass.rows.count - pass.first_row);
   }
 }
 
@@ -174,7 +177,8 @@ void multiply(const Panel& panel, const ChosenRows& rows, Totals totals, Prefetc
   Multiplier<Isa, Decoder, kDecodes ? kFirstPass : kOnlyPass, kFirstRows>::run(pass);
   pass.packs = operands_of<Isa, Decoder>(pass.packs);
   pass.first_row = kFirstRows;
-  run_later_passes<Isa>(pass);
+  if (panel.columns <= kLanes) return run_later_passes<Isa, kNarrowPass>(pass);
+  run_later_passes<Isa, kLaterPass>(pass);
 }
 
 }  // namespace

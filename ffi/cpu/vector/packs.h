@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/product.h"
-#include "cpu/vector/vector.h"
+#include "cpu/vector/conversions.h"
 
 namespace megamoe::cpu {
 namespace {
@@ -58,6 +58,23 @@ MEGAMOE_OUTLINE void pack_columns(const Window& window, int bytes, Packs* packs,
   }
 }
 
+// The same for the first vector of each run, in a window that may be smaller than a panel.
+MEGAMOE_OUTLINE void pack_one_vector(Window window, Packs* packs, Prefetcher& prefetcher) {
+  alignas(Bytes) uint8_t buffer[kPanelColumns * kVectorBytes];
+  if (!window.can_read(kPanelColumns, kVectorBytes)) {
+    window = window.padded(kPanelColumns, kVectorBytes, buffer);
+  }
+  pack_columns<uint32_t>(window, kVectorBytes, packs, prefetcher);
+}
+
+// The number at `index` in each of a vector's columns.
+template <Dtype kDtype>
+MEGAMOE_INLINE Floats unpacked(const Packs* packs, unsigned index, int vector) {
+  constexpr uint32_t kMask = ~0u >> (32 - bits_of(kDtype));
+  const unsigned bit = index * bits_of(kDtype);
+  return from_codes(Bits(packs[bit / 32][vector]) >> bit % 32 & kMask, kDtype);
+}
+
 // A byte for each of a panel's columns, from two depths of 4-bit codes. Those fill half a vector.
 MEGAMOE_INLINE Bytes join_nibbles(Words first, Words second) {
   const Words even_columns = (first & 0x0F0F) | (second << 4 & 0xF0F0);
@@ -100,15 +117,17 @@ MEGAMOE_OUTLINE void pack_depths(const Window& window, int depth, bool split, Pa
   }
 }
 
-// Fills a panel's packs from an area of at most its size, with zeros up to a multiple of 32 depths.
+// A panel's depth is a multiple of this: whole turns of the inner loop, and whole groups.
+constexpr int depth_multiple(Dtype codes) { return is_wide_float(codes) ? 8 : kMinGroup; }
+
+// Fills a panel's packs from an area of at most its size, with zeros up to `depth`.
 class Packer {
  public:
   Packer(const Weights& matrix, bool split)
       : matrix_(matrix), bits_(bits_of(matrix.dtype)), split_(split) {}
 
-  MEGAMOE_INLINE Packs* pack(const Area& area, Prefetcher& prefetcher) {
+  MEGAMOE_INLINE Packs* pack(const Area& area, int depth, Prefetcher& prefetcher) {
     const Window window = codes_in(matrix_, area);
-    const int depth = round_up(area.depth, kMinGroup);
     const int runs = matrix_.depth_first ? depth : kPanelColumns;
     const int bytes =
         round_up((matrix_.depth_first ? kPanelColumns : depth) * bits_ / 8, kVectorBytes);

@@ -53,10 +53,11 @@ class Projector {
   Projector(const Product& product, const ChosenRows& rows, const Submatrix& weights, Totals totals)
       : product_(product),
         rows_(rows),
+        matrix_(weights.matrix),
         first_column_(weights.area.first_column),
         totals_(totals),
         packer_(weights.matrix, product.split_packs),
-        scales_(weights.matrix) {}
+        scales_(product.dequantize ? kUnscaled : weights.matrix) {}
 
   void add_slab(const Area& slab, Prefetcher prefetcher) {
     for (int depth = slab.first_depth; depth < slab.end_depth(); depth += kScaleBlock) {
@@ -68,28 +69,41 @@ class Projector {
 
  private:
   MEGAMOE_INLINE void add_panel(const Area& area, Prefetcher& prefetcher) {
-    const Panel panel = {.packs = packer_.pack(area, prefetcher),
-                         .scales = scales_.of(area, prefetcher),
-                         .block_idx = area.first_depth / kScaleBlock,
-                         .depth = round_up(area.depth, kMinGroup),
-                         .span = scales_.span()};
+    const int depth = (area.depth + depth_mask_) & ~depth_mask_;
+    void* packs = packer_.pack(area, depth, prefetcher);
+    const Panel panel = {
+        .packs = product_.dequantize ? product_.dequantize(matrix_, area, packs) : packs,
+        .scales = scales_.of(area, prefetcher),
+        .block_idx = area.first_depth / kScaleBlock,
+        .columns = area.columns,
+        .depth = depth,
+        .span = scales_.span()};
     const Totals totals = {totals_.data + (area.first_column - first_column_), totals_.stride};
     product_.multiply(panel, rows_, totals, prefetcher);
   }
 
+  static constexpr Weights kUnscaled = {};
+
   const Product& product_;
   const ChosenRows& rows_;
+  const Weights& matrix_;
+  const int depth_mask_ = depth_multiple(matrix_.dtype) - 1;
   const int first_column_;
   const Totals totals_;
   Packer packer_;
   PanelScales scales_;
 };
 
+Totals zeros_in(float* room, int num_rows, int num_columns) {
+  const Totals totals = {room, round_up(num_columns, kPanelColumns)};
+  std::fill(totals[0], totals[num_rows], 0.0f);
+  return totals;
+}
+
 // Puts the totals in `room`. Also starts to fetch `upcoming`, which the next call will read.
 MEGAMOE_OUTLINE Totals project(const Product& product, const ChosenRows& rows,
                                const Submatrix& weights, const Submatrix& upcoming, float* room) {
-  const Totals totals = {room, round_up(weights.area.columns, kScaleBlock)};
-  std::fill(totals[0], totals[rows.count], 0.0f);
+  const Totals totals = zeros_in(room, rows.count, weights.area.columns);
   Projector projector(product, rows, weights, totals);
   const Slabs slabs(weights);
   for (std::optional<Area> slab = slabs.first(), next; slab; slab = next) {

@@ -43,7 +43,7 @@ class PanelScales {
   }
 
   float block_scale(const Area& area, int64_t group_idx) const {
-    const int64_t block_idx = area.first_column / kScaleBlock;
+    const int64_t block_idx = area.first_column / matrix_.block_columns;
     return static_cast<const float*>(
         matrix_.scales)[matrix_.depth_first ? group_idx * column_blocks_ + block_idx
                                             : block_idx * groups_ + group_idx];
@@ -63,11 +63,11 @@ class PanelScales {
     if (area.first_column != packed_.first_column || area.first_depth >= packed_.end_depth()) {
       pack(area, prefetcher);
     }
-    const int first_bit = (first_group - (packed_.first_depth >> group_shift_)) * bits_;
-    if (matrix_.scale_dtype == Dtype::kBf16) return unpack<Dtype::kBf16>(first_bit, count);
-    if (matrix_.scale_dtype == Dtype::kE8m0) return unpack<Dtype::kE8m0>(first_bit, count);
-    if (matrix_.scale_dtype == Dtype::kF16) return unpack<Dtype::kF16>(first_bit, count);
-    unpack<Dtype::kF32>(first_bit, count);
+    const int first = first_group - (packed_.first_depth >> group_shift_);
+    if (matrix_.scale_dtype == Dtype::kBf16) return unpack<Dtype::kBf16>(first, count);
+    if (matrix_.scale_dtype == Dtype::kE8m0) return unpack<Dtype::kE8m0>(first, count);
+    if (matrix_.scale_dtype == Dtype::kF16) return unpack<Dtype::kF16>(first, count);
+    unpack<Dtype::kF32>(first, count);
   }
 
   MEGAMOE_OUTLINE void pack(const Area& area, Prefetcher& prefetcher) {
@@ -75,21 +75,14 @@ class PanelScales {
     packed_.first_depth -= area.first_depth % matrix_.group;
     const int64_t reach = int64_t{matrix_.group} * (8 * kVectorBytes / bits_);
     packed_.depth = std::min<int64_t>(reach, matrix_.depth - packed_.first_depth);
-    Window window = scales_in(matrix_, packed_);
-    alignas(Bytes) uint8_t buffer[sizeof(packs_)];
-    if (!window.can_read(kPanelColumns, kVectorBytes)) {
-      window = window.padded(kPanelColumns, kVectorBytes, buffer);
-    }
-    pack_columns<uint32_t>(window, kVectorBytes, packs_, prefetcher);
+    pack_one_vector(scales_in(matrix_, packed_), packs_, prefetcher);
   }
 
   template <Dtype kDtype>
-  MEGAMOE_INLINE void unpack(unsigned bit, int count) {
-    constexpr uint32_t kMask = ~0u >> (32 - bits_of(kDtype));
-    for (int i = 0; i < count; ++i, bit += bits_of(kDtype)) {
+  MEGAMOE_INLINE void unpack(int first, int count) {
+    for (int i = 0; i < count; ++i) {
       MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        const Bits codes = Bits(packs_[bit / 32][vector]) >> bit % 32 & kMask;
-        store(scales_[i] + vector * kLanes, from_codes(codes, kDtype));
+        store(scales_[i] + vector * kLanes, unpacked<kDtype>(packs_, first + i, vector));
       }
     }
   }
