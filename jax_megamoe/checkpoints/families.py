@@ -106,9 +106,6 @@ BLOCKS = ("mlp", "block_sparse_moe", "ffn")
 ROUTERS = ("gate", "router", "router.layer")
 CHOICE_BIASES = ("e_score_correction_bias", "bias")
 HASH_TABLE = "tid2eid"
-PROJECTIONS = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
-STACKED_GATE_UP = ("experts.gate_up_proj", "input_linear")
-STACKED_DOWN = ("experts.down_proj", "output_linear")
 
 _SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _SILU = ("silu", "swish")

@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_megamoe.checkpoints import families, schemes
-from jax_megamoe.checkpoints.schemes import Matrix, check_shape, find
+from jax_megamoe.checkpoints import families, layouts
+from jax_megamoe.checkpoints.layouts import Layout
+from jax_megamoe.checkpoints.schemes import check_shape, find
 from jax_megamoe.checkpoints.shards import Checkpoint
+from jax_megamoe.checkpoints.weights import Bank, ExpertReader, HostArrays
 from jax_megamoe.layers.moe import MoEConfig
-from jax_megamoe.layers.state import Arrays, keys_of
-from jax_megamoe.moe.experts import MATRICES
-
-HostArrays = dict[str, np.ndarray]
+from jax_megamoe.layers.state import Arrays
 
 # The kernels scale each token themselves, and a packed weight's shape follows from config.json.
 _NEEDLESS = re.compile(r"(input|output|activation)_(scale|zero_point)$|weight_shape$")
@@ -68,11 +67,11 @@ def load_moe(
     # Each process converts its own experts, which must not become a computation of the whole mesh.
     with jax.set_mesh(None):
         arrays = _load_replicated(block) | _load_routed(block)
-    if block.rounded:
+    if block.reader.rounded:
         warnings.warn(
-            f"{block.rounded[0]}: FP4 groups in one 128 x 128 block have exponents more than 14 "
-            "apart, so the smallest were rounded in FP8; quantize=False keeps them exact, and so "
-            "does quantize='mxfp4'",
+            f"{block.reader.rounded[0]}: FP4 groups in one 128 x 128 block have exponents more "
+            "than 14 apart, so the smallest were rounded in FP8; quantize=False keeps them exact, "
+            "and so does quantize='mxfp4'",
             stacklevel=2,
         )
     if unused := block.unused_tensors():
@@ -91,7 +90,7 @@ def _load_replicated(block: "_Block") -> Arrays:
     config = block.config
     arrays = block.read_router()
     if config.shared_intermediate:
-        arrays |= _stack([block.read_shared_expert()])
+        arrays |= block.reader.read(block.shared, [0])
     if config.mesh is None:
         return jax.device_put(arrays)
     shardings = {key: NamedSharding(config.mesh, spec) for key, spec in config.specs().items()}
@@ -105,7 +104,7 @@ def _load_routed(block: "_Block") -> Arrays:
     config = block.config
     every_expert = range(config.num_experts)
     if config.mesh is None:
-        return jax.device_put(_stack([block.read_expert(e) for e in every_expert]))
+        return jax.device_put(block.reader.read(block.routed, every_expert))
 
     by_expert = NamedSharding(config.mesh, jax.P(config.split))
     holders = defaultdict(list)
@@ -113,7 +112,7 @@ def _load_routed(block: "_Block") -> Arrays:
         holders[every_expert[index[0]] if index else every_expert].append(device)
     shards: dict[str, list[jax.Array]] = defaultdict(list)
     for experts, devices in holders.items():  # the host holds one rank's experts at a time
-        for key, array in _stack([block.read_expert(e) for e in experts]).items():
+        for key, array in block.reader.read(block.routed, experts).items():
             shards[key] += [jax.device_put(array, device) for device in devices]
     specs = config.specs()
     return {
@@ -124,11 +123,6 @@ def _load_routed(block: "_Block") -> Arrays:
     }
 
 
-def _stack(experts: list[HostArrays]) -> HostArrays:
-    # Like every array that leaves this module, a copy: on a CPU, JAX may go on using the memory.
-    return {key: np.stack([expert[key] for expert in experts]) for key in experts[0]}
-
-
 class _Block:
     """Finds one block's tensors and reads them into host memory, under the layer's names."""
 
@@ -137,13 +131,12 @@ class _Block:
     ) -> None:
         self._checkpoint, self._param_dtype = checkpoint, param_dtype
         self._family, described = families.describe(checkpoint.config, checkpoint.name)
-        self._blocks = schemes.declared_blocks(checkpoint)
         self._prefix, self._router = _locate(checkpoint, layer)
         if (table := f"{self._router}.{families.HASH_TABLE}") in checkpoint:
             described |= {"hash_vocab_size": len(checkpoint[table]), "use_choice_bias": False}
         self.config = MoEConfig(**described | options)
         self.config.check()
-        self.rounded: list[str] = []  # FP4 matrices that FP8 could not hold exactly
+        self.reader = ExpertReader(checkpoint, self.config.format, param_dtype)
 
     def read_router(self) -> HostArrays:
         config, count = self.config, self.config.num_experts
@@ -162,24 +155,21 @@ class _Block:
             arrays["hash_table"] = table.astype(np.int32)
         return {key: np.array(array, order="C") for key, array in arrays.items()}
 
-    def read_shared_expert(self) -> HostArrays:
-        width, biased = self.config.shared_intermediate, self.config.use_shared_bias
-        arrays = self._read_separate("shared_experts.", width, biased)
-        return {f"shared_{key}": array for key, array in arrays.items()}
-
-    def read_expert(self, expert: int) -> HostArrays:
-        config = self.config
-        if not self._find_stem("", families.STACKED_GATE_UP):
-            return self._read_separate(f"experts.{expert}.", config.intermediate, config.use_bias)
-        width = config.intermediate
-        halves = {"gate": slice(width), "up": slice(width, None)}
-        if self._family.interleaved:
-            halves = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-        return self._read_stacked(
-            families.STACKED_GATE_UP, expert, (2 * width, config.hidden), halves
-        ) | self._read_stacked(
-            families.STACKED_DOWN, expert, (config.hidden, width), {"down": slice(None)}
+    @property
+    def routed(self) -> Bank:
+        config, odd = self.config, self._family.interleaved
+        stacks = layouts.stacks(transposed=odd, interleaved=odd)
+        granite = layouts.fused("", "input_linear", "output_linear", stacked=True)
+        placed = self._placed(*layouts.PER_EXPERT, stacks, granite)
+        return Bank(
+            "", placed, config.num_experts, config.hidden, config.intermediate, config.use_bias
         )
+
+    @property
+    def shared(self) -> Bank:
+        config, placed = self.config, self._placed(*layouts.linears("shared_experts."))
+        width = config.shared_intermediate
+        return Bank("shared_", placed, 1, config.hidden, width, config.use_shared_bias)
 
     def unused_tensors(self) -> list[str]:
         """What was not read. One expert stands for all, since a process reads only its own."""
@@ -188,40 +178,8 @@ class _Block:
             kinds[re.sub(r"experts\.\d+", "experts.*", name)] |= self._checkpoint.was_read(name)
         return [kind for kind, read in kinds.items() if not read and not _NEEDLESS.search(kind)]
 
-    def _read_separate(self, module: str, width: int, biased: bool) -> HostArrays:
-        arrays: HostArrays = {}
-        hidden = self.config.hidden
-        for name in MATRICES:
-            stem = self._stem(module, families.PROJECTIONS[name])
-            shape = (hidden, width) if name == "down" else (width, hidden)
-            matrix = schemes.read_matrix(self._checkpoint, stem, shape, self._blocks)
-            arrays |= self._convert(name, matrix, stem)
-            if biased:
-                bias = self._tensor(stem, schemes.BIAS_SUFFIXES, shape[:1])
-                arrays[f"{name}_bias"] = self._float(bias)
-        return arrays
-
-    def _read_stacked(
-        self, spellings: tuple[str, ...], expert: int, shape: tuple, parts: dict[str, slice]
-    ) -> HostArrays:
-        stem, shape = self._stem("", spellings), (self.config.num_experts, *shape)
-        layout: dict[str, Any] = {"expert": expert, "transposed": self._family.interleaved}
-        matrix = schemes.read_matrix(self._checkpoint, stem, shape, self._blocks, **layout)
-        arrays: HostArrays = {}
-        for name, rows in parts.items():
-            arrays |= self._convert(name, matrix.rows(rows), stem)
-            if self.config.use_bias:
-                bias = self._tensor(stem, schemes.BIAS_SUFFIXES, shape[:2])
-                arrays[f"{name}_bias"] = self._float(bias[expert, rows])
-        return arrays
-
-    def _convert(self, name: str, matrix: Matrix, stem: str) -> HostArrays:
-        if (format := self.config.format) is None:
-            return {name: self._float(matrix.as_float())}
-        *arrays, rounded = matrix.as_format(format)
-        if rounded:
-            self.rounded.append(stem)
-        return dict(zip(keys_of(name, format), arrays, strict=True))
+    def _placed(self, *choices: Layout) -> list[Layout]:
+        return [tuple(replace(s, stem=self._prefix + s.stem) for s in layout) for layout in choices]
 
     def _float(self, array: np.ndarray) -> np.ndarray:
         return array.astype(self._param_dtype or jnp.result_type(array), copy=False)
@@ -230,16 +188,6 @@ class _Block:
         name = find(self._checkpoint, stem, suffixes) or stem + suffixes[0]
         check_shape(name, tensor := self._checkpoint[name], shape)
         return tensor
-
-    def _find_stem(self, module: str, spellings: tuple[str, ...]) -> str | None:
-        stems = (self._prefix + module + spelling for spelling in spellings)
-        return next((s for s in stems if find(self._checkpoint, s, schemes.VALUE_SUFFIXES)), None)
-
-    def _stem(self, module: str, spellings: tuple[str, ...]) -> str:
-        if stem := self._find_stem(module, spellings):
-            return stem
-        names = " or ".join(self._prefix + module + spelling for spelling in spellings)
-        raise ValueError(f"{self._checkpoint.name} has no weights for {names}")
 
 
 def _locate(checkpoint: Checkpoint, layer: int) -> tuple[str, str]:
@@ -256,9 +204,7 @@ def _locate(checkpoint: Checkpoint, layer: int) -> tuple[str, str]:
             if f"{prefix}{router}.weight" in checkpoint:
                 return prefix, prefix + router
     for prefix in prefixes:
-        if dense := find(
-            checkpoint, prefix, tuple(f"{p}.weight" for p in families.PROJECTIONS["gate"])
-        ):
+        if dense := find(checkpoint, prefix, ("gate_proj.weight", "w1.weight")):
             raise ValueError(
                 f"layer {layer} of {checkpoint.name} is dense: it has {dense} and no router"
             )
