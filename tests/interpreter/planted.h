@@ -13,14 +13,26 @@ inline bool planted(int fault) {
   return fault == planted_fault;
 }
 
-// The hardware layer's accesses to flags, each with a fault that takes away its order and one that
-// narrows its scope.
+// What sites.py puts in place of the kernels' synchronisation.
 namespace megamoe::weakened {
 
-struct Faults {
-  int order, scope;
+// A wait that is dropped reports success.
+template <class Call>
+auto unless(int fault, Call call) {
+  return planted(fault) ? decltype(call())(true) : call();
+}
 
-  bool orders() const { return !planted(order); }
+template <int kPending>
+void wgmma_wait(int fault) {
+  interpret::wait_for_wgmmas(kPending + planted(fault));
+}
+
+// Those of one access to a flag. `scope` is 0 where there is none to narrow.
+struct Faults {
+  int acquire, release, scope;
+
+  bool acquires() const { return !planted(acquire); }
+  bool releases() const { return !planted(release); }
   hw::Scope narrow(hw::Scope sound) const {
     return scope && planted(scope) ? hw::Scope::kGpu : sound;
   }
@@ -28,23 +40,23 @@ struct Faults {
 
 template <hw::Scope kScope, class T>
 T load_acquire(Faults faults, T* flag) {
-  return interpret::read_flag(flag, faults.narrow(kScope), faults.orders());
+  return interpret::read_flag(flag, faults.narrow(kScope), faults.acquires());
 }
 
 template <hw::Scope kScope, class T>
 void store_release(Faults faults, T* flag, T value) {
-  interpret::write_flag(flag, value, faults.narrow(kScope), faults.orders());
+  interpret::write_flag(flag, value, faults.narrow(kScope), faults.releases());
 }
 
 template <hw::Scope kScope>
 void add_release(Faults faults, uint32_t* counter, uint32_t amount) {
-  interpret::add_to_flag(counter, amount, faults.narrow(kScope), false, faults.orders());
+  interpret::add_to_flag(counter, amount, faults.narrow(kScope), false, faults.releases());
 }
 
 template <hw::Scope kScope>
 uint32_t add_acquire_release(Faults faults, uint32_t* counter, uint32_t amount) {
-  const bool orders = faults.orders();
-  return interpret::add_to_flag(counter, amount, faults.narrow(kScope), orders, orders);
+  return interpret::add_to_flag(counter, amount, faults.narrow(kScope), faults.acquires(),
+                                faults.releases());
 }
 
 }  // namespace megamoe::weakened

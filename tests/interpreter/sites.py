@@ -2,7 +2,8 @@
 
 | Site | Fault |
 |---|---|
-| A call that is named for a wait, barrier or fence, and whose value is not used | dropped |
+| A call that is named for a wait, arrival, barrier or fence | dropped; its value, if any, is true |
+| A wait for wgmmas | also made lax: it leaves one more group in flight |
 | An acquire or a release | relaxed |
 | The system scope | narrowed to the GPU's |
 """
@@ -10,9 +11,18 @@
 import collections
 import re
 
-SYNCHRONISES = {"sync", "wait", "meet", "met", "together", "barrier", "fence", "commit", "pause"}
+SYNCHRONISES = {
+    *("wait", "pause", "commit", "arrive", "arrivals"),
+    *("sync", "barrier", "meet", "met", "together", "fence"),
+}
+ORDERS = ("acquire", "release")
 CALL = re.compile(r"(?:\w+(?:::|\.|->))*(?P<name>\w+)(?P<template><[\w:, ]*>)?\(")
-STATEMENT_START = re.compile(r"([;{})]|\belse)\s*$")
+ENDS_IN_A_TYPE = re.compile(r"\w(?<!\breturn)(?<!\belse)\s+$")
+
+
+def is_swept(instruction):
+    """Whether the calls of this function of the hardware layer get faults."""
+    return not {*SYNCHRONISES, *ORDERS}.isdisjoint(instruction.split("_"))
 
 
 def plant(texts):
@@ -30,32 +40,39 @@ def plant(texts):
     return {path: plant_in(text, new_fault) for path, text in texts.items()}, names
 
 
+def code_of(text):
+    """With blanks in place of comments, directives and strings."""
+    return re.sub(r'//.*|^ *#.*|"(?:\\.|[^"\\\n])*"', lambda m: " " * len(m[0]), text, flags=re.M)
+
+
 def plant_in(text, new_fault):
-    code = re.sub(r'//.*|^ *#.*|"(?:\\.|[^"\\\n])*"', lambda m: " " * len(m[0]), text, flags=re.M)
-    edits = [edit for call in CALL.finditer(code) for edit in edits_of(call, new_fault)]
+    edits = [edit for call in CALL.finditer(code_of(text)) for edit in edits_of(call, new_fault)]
     for start, end, replacement in sorted(edits, reverse=True):
-        code = code[:start] + replacement + code[end:]
         text = text[:start] + replacement + text[end:]
-    missed = re.findall(r".*Scope::k(?:System|Gpu).*", re.sub(r"weakened::\w+<.*?>", "", code))
-    assert not missed, f"a scope is named where the sweep cannot weaken it: {missed}"
     return text
 
 
 def edits_of(call, new_fault):
-    """`(start, end, replacement)` for each change that a call needs."""
-    start, end = call.start(), end_of_arguments(call)
-    words, template = set(call["name"].split("_")), call["template"] or ""
+    """`(start, end, replacement)` for each change that a call needs. planted.h has the callees."""
+    start, end, before = call.start(), end_of_arguments(call), call.string[: call.start()]
+    words, template = call["name"].split("_"), call["template"] or ""
 
     def fault(kind):
         statement = " ".join(call.string[start:end].split()).replace("( ", "(")
-        return new_fault(f"{function_at(call.string[:start])}: {statement} {kind}")
+        return new_fault(f"{function_at(before)}: {statement} {kind}")
 
-    if call[0].startswith("hw::") and words & {"acquire", "release"}:
-        faults = f"{fault('relaxed')}, {fault('narrowed') if 'kSystem' in template else 0}"
-        return [(start, call.end(), f"weakened::{call['name']}{template}({{{faults}}}, ")]
-    if words & SYNCHRONISES and value_is_unused(call, end):
-        return [(start, start, f"(planted({fault('dropped')}) ? void() : void("), (end, end, "))")]
-    return []
+    if call[0].startswith("hw::") and (orders := [order for order in ORDERS if order in words]):
+        faults = [f".{order} = {fault(f'with no {order}')}" for order in orders]
+        faults += [f".scope = {fault('narrowed')}"] if "kSystem" in template else []
+        return [
+            (start, call.end(), f"weakened::{call['name']}{template}({{{', '.join(faults)}}}, ")
+        ]
+    if SYNCHRONISES.isdisjoint(words) or ENDS_IN_A_TYPE.search(before):
+        return []
+    opening, callee = f"weakened::unless({fault('dropped')}, [&] {{ return ", call[0]
+    if call["name"] == "wgmma_wait":
+        callee = f"weakened::wgmma_wait{template}({fault('made lax')}"
+    return [(start, call.end(), opening + callee), (end, end, "; })")]
 
 
 def end_of_arguments(call):
@@ -64,12 +81,6 @@ def end_of_arguments(call):
         depth += {"(": 1, ")": -1}.get(call.string[end], 0)
         end += 1
     return end
-
-
-def value_is_unused(call, end):
-    """The hardware layer's waits, barriers and fences have no value."""
-    before, after = call.string[: call.start()], call.string[end:]
-    return call[0].startswith("hw::") or (after[0] == ";" and STATEMENT_START.search(before))
 
 
 def function_at(before):

@@ -4,6 +4,8 @@ Each is taken away in turn. Where every case still comes out right, add a case t
 cases.py, delete it from the kernel, or give the reason to keep it here.
 """
 
+import re
+
 import pytest
 from interpreter import planting, sites
 from interpreter.cases import CASES
@@ -12,13 +14,13 @@ RELEASE = "hw::store_release<hw::Scope::kSystem>"
 NO_DATA = "A failure hands on no data, but the hardware layer has no relaxed load or store."
 
 SURVIVORS = {
-    f"give_up: {RELEASE}(&peers.header(peer)->failure, failure) relaxed": NO_DATA,
+    f"give_up: {RELEASE}(&peers.header(peer)->failure, failure) with no release": NO_DATA,
     "failure_so_far: hw::load_acquire<hw::Scope::kSystem>(&peers.header(peers.rank)->failure)"
-    " relaxed": NO_DATA,
-    f"exchange_arrivals: {RELEASE}(peers.status, failure) relaxed": NO_DATA,
+    " with no acquire": NO_DATA,
+    f"exchange_arrivals: {RELEASE}(peers.status, failure) with no release": NO_DATA,
     f"matmul::Reducer::wait_for_flags: {RELEASE}(peers.status, failure_so_far(peers))"
-    " relaxed": NO_DATA,
-    "meet_ranks: hw::load_acquire<hw::Scope::kGpu>(&meeting->verdict) relaxed": (
+    " with no release": NO_DATA,
+    "meet_ranks: hw::load_acquire<hw::Scope::kGpu>(&meeting->verdict) with no acquire": (
         "The first warp has acquired the verdict for its team. This only fetches the value."
     ),
     "meet_ranks: hw::add_acquire_release<hw::Scope::kSystem>(&meeting->blocks_arrived, 1)"
@@ -43,6 +45,20 @@ def test_no_kernel_source_is_left_out():
     assert {path.parent for path in device_code - set(SOURCES)} <= hardware_layers
 
 
+def test_no_instruction_that_synchronises_is_left_out():
+    layer = (planting.FFI / "sm90/cuda/instructions.h").read_text()
+    functions = re.findall(r"^DEVICE [^(]*?(\w+)\((.*?)(?=^DEVICE |\Z)", layer, re.M | re.S)
+    ptx = re.compile(r"__sync|bar\.sync|arrive|wait|fence|membar|commit|acq|release")
+    found = {name for name, body in functions if ptx.search(re.sub("//.*", "", body))}
+    # `pin` binds only the compiler, so the interpreter has nothing to see.
+    assert {name for name in found if not sites.is_swept(name)} == {"pin"}
+
+
+def test_no_scope_is_named_where_it_cannot_be_narrowed():
+    code = "\n".join(map(sites.code_of, TEXTS.values()))
+    assert not re.findall(r".*Scope::k(?:System|Gpu).*", re.sub(r"weakened::\w+<.*?>", "", code))
+
+
 def test_every_survivor_is_still_in_the_source():
     assert set(SURVIVORS) <= set(FAULTS)
 
@@ -61,6 +77,6 @@ def outcomes(request, tmp_path_factory):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_fault_is_caught_or_has_a_reason(outcomes, fault):
     if fault in SURVIVORS:
-        assert outcomes[fault] == planting.RIGHT
+        assert outcomes[fault] == planting.RIGHT, "it needs no place in SURVIVORS any more"
     else:
         assert outcomes[fault] not in (planting.RIGHT, planting.NOT_REACHED)
