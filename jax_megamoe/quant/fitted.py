@@ -26,25 +26,31 @@ def quantize_fitted(x: jax.Array, qtype: np.dtype, group: int, scale_dtype: np.d
     def codes(scale: jax.Array) -> jax.Array:
         return _nearest(view / tiling.spread(scale), qtype)
 
-    def error(scale: jax.Array) -> jax.Array:
+    def squared_error(scale: jax.Array) -> jax.Array:
         # In units of the first scale, whose square neither overflows nor vanishes.
-        distance = (codes(scale) * tiling.spread(scale) - view) / tiling.spread(scales[0])
-        return per_group(jnp.square(distance).sum(-1))
+        return jnp.square((codes(scale) * tiling.spread(scale) - view) / tiling.spread(scales[0]))
 
     amax = tiling.amax(view)
     if qtype == jnp.int4:
-        peak = jnp.where(per_group(view.max(-1)) < amax, -1, 1) * jnp.maximum(amax, 1e-30)
+        is_positive = per_group((view == tiling.spread(amax)).any(-1))
+        peak = jnp.where(is_positive, 1, -1) * jnp.maximum(amax, 1e-30)
         scales = [formats.widened((peak / code).astype(scale_dtype)) for code in _INT4_PEAKS]
     else:
         covering = formats.widened(formats.scale_for(amax, qtype, scale_dtype))
         scales = [covering, covering / 2]
-    best, least = scales[0], error(scales[0])
-    for scale in scales[1:]:
-        found = error(scale)
-        best, least = jnp.where(found < least, scale, best), jnp.minimum(found, least)
+    errors = [per_group(error) for error in _sums([squared_error(scale) for scale in scales])]
+    best, least = scales[0], errors[0]
+    for scale, error in zip(scales[1:], errors[1:], strict=True):
+        best, least = jnp.where(error < least, scale, best), jnp.minimum(error, least)
     return QArray(
         tiling.merge(codes(best)).astype(qtype), best.astype(scale_dtype), block=(1, group)
     )
+
+
+def _sums(terms: list[jax.Array]) -> list[jax.Array]:
+    """Each along its last axis, in one loop. Summed apart, XLA:CPU first writes each to memory."""
+    zeros = [np.float32(0)] * len(terms)
+    return lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), (terms[0].ndim - 1,))
 
 
 def _nearest(quotient: jax.Array, qtype: np.dtype) -> jax.Array:
