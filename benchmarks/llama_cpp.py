@@ -1,4 +1,4 @@
-"""llama.cpp as a peer: a Granite-MoE checkpoint as a Q8_0 GGUF file, and one timed answer."""
+"""llama.cpp as a peer: its rounding, a Granite-MoE checkpoint as GGUF, and one timed answer."""
 
 import pathlib
 import re
@@ -7,8 +7,10 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+import jax_megamoe as mm
 from benchmarks import host
 from benchmarks.harness import Missing, Timed
 from jax_megamoe.checkpoints import Checkpoint
@@ -49,6 +51,18 @@ def _find(pattern: str, log: str) -> str:
     if match := re.search(pattern, log):
         return match[1]
     raise Missing(f"{PROGRAM} failed, or its log has changed. It ends: {log[-300:]!r}")
+
+
+def q4_0(matrix: Any) -> mm.QArray:
+    """`matrix` as llama.cpp rounds it to Q4_0: int4 in groups of 32, with float16 scales."""
+    import gguf
+
+    packed = gguf.quantize(np.asarray(matrix, np.float32), gguf.GGMLQuantizationType.Q4_0)
+    groups = packed.reshape(*matrix.shape[:-1], -1, 18)
+    # Two bytes of scale come first. Each other byte holds code i and, above it, code i + 16.
+    scale, pairs = groups[..., :2].copy().view(np.float16)[..., 0], groups[..., 2:]
+    codes = np.concatenate([pairs & 0xF, pairs >> 4], axis=-1).view(np.int8) - 8
+    return mm.QArray(codes.reshape(matrix.shape).astype(jnp.int4), scale, block=(1, 32))
 
 
 def write_gguf(checkpoint: Checkpoint, path: pathlib.Path) -> None:

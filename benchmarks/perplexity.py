@@ -1,60 +1,139 @@
-"""Granite's perplexity with FP8 experts and without. Run `python -m benchmarks.perplexity`."""
+"""Granite's perplexity and size in each format. Run `python -m benchmarks.perplexity`."""
 
 import argparse
+import dataclasses
 import importlib
 import pathlib
 import sys
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 
+import jax_megamoe as mm
+from benchmarks import llama_cpp
 from jax_megamoe.checkpoints import Checkpoint
+from jax_megamoe.moe.experts import MATRICES
 from jax_megamoe.runtime.choice import IMPLEMENTATIONS
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
 granite = importlib.import_module("granite")
 
 WINDOW = 512
+Q4_0 = "q4_0"
 
-UNQUANTISED = "unquantised"
-MODELS = {
-    UNQUANTISED: {"fp8_experts": False, "int8_dense": False},
-    "FP8 experts": {"fp8_experts": True, "int8_dense": False},
-    "FP8 experts, the rest int8": {"fp8_experts": True, "int8_dense": True},
+ROWS = {
+    "bf16": (jnp.bfloat16,),
+    "fp8": (jnp.float8_e4m3fn, jnp.bfloat16),
+    "int8": (jnp.bfloat16, jnp.int8),
+    "int4": (jnp.bfloat16, jnp.int8),
+    Q4_0: (jnp.bfloat16,),
+    "mxfp4": (jnp.bfloat16, jnp.float8_e4m3fn),
 }
+"""The experts' formats, and the dtypes of the rows that each is measured with."""
 
 
-def perplexities(windows: int = 8, implementation: str | None = None) -> dict[str, float]:
-    """Of each of `MODELS`, on `windows` runs of `WINDOW` tokens that are read separately."""
+class Result(NamedTuple):
+    """How one model reads the text.
+
+    Attributes:
+        change: of the perplexity, relative to that with bf16 experts and float32 rows.
+        error: the standard error of `change`, over the tokens' paired losses.
+        divergence: the mean Kullback-Leibler divergence from that model's predictions, in nats.
+    """
+
+    format: str
+    rows: str
+    expert_bytes: int
+    perplexity: float
+    change: float
+    error: float
+    divergence: float
+
+    def __str__(self) -> str:
+        return (
+            f"| {self.format} | {self.rows} | {self.expert_bytes / 1e6:,.0f} MB "
+            f"| {self.perplexity:.3f} | {self.change:+.2%} ± {self.error:.2%} "
+            f"| {self.divergence:.4f} |"
+        )
+
+
+def measure(
+    formats: Iterable[str] = ROWS,
+    windows: int = 16,
+    implementation: str | None = None,
+    int8_dense: bool = False,
+) -> Iterator[Result]:
+    """The baseline, then each format, on `windows` runs of `WINDOW` tokens that are read apart."""
     checkpoint = Checkpoint(granite.NAME)
     texts = granite.sample_text(checkpoint, windows * WINDOW).reshape(windows, WINDOW)
-    results = {}
-    for name, options in MODELS.items():
-        chosen = implementation if options["fp8_experts"] else None
-        results[name] = _perplexity(
-            granite.load(checkpoint, implementation=chosen, **options), texts
-        )
-    return results
+    exact = granite.load(checkpoint, format="bf16", compute_dtype=jnp.float32, int8_dense=False)
+    baseline = list(_predictions(exact, texts))
+    yield _result("bf16", exact, baseline, baseline, texts)
+
+    floats = granite.load(checkpoint, format="bf16") if int8_dense else exact
+    for format in formats:
+        experts = floats.experts if format == "bf16" else _quantized(floats.experts, format)
+        for rows in ROWS[format]:
+            changes = {"experts": experts, "compute_dtype": rows, "implementation": implementation}
+            rounded = dataclasses.replace(floats, **changes)
+            yield _result(format, rounded, _predictions(rounded, texts), baseline, texts)
 
 
-def _perplexity(model: Any, texts: np.ndarray) -> float:
-    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-    losses = [float(cross_entropy(granite.logits(model, t[:-1]), t[1:]).mean()) for t in texts]
-    return float(np.exp(np.mean(losses)))
+def _quantized(stack: mm.Experts, format: str) -> mm.Experts:
+    def convert(layer: mm.Experts) -> mm.Experts:
+        if format != Q4_0:
+            return layer.quantize(format)
+        return mm.Experts(*(llama_cpp.q4_0(getattr(layer, name)) for name in MATRICES))
+
+    layers = zip(stack.gate, stack.up, stack.down, strict=True)
+    converted = [convert(mm.Experts(*layer)) for layer in layers]
+    return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *converted))
+
+
+def _predictions(model: Any, texts: np.ndarray) -> Iterator[jax.Array]:
+    return (jax.nn.log_softmax(granite.logits(model, text[:-1])) for text in texts)
+
+
+def _result(
+    format: str, model: Any, predictions: Iterable[jax.Array], baseline: list, texts: np.ndarray
+) -> Result:
+    by_window = [_per_token(*window) for window in zip(predictions, baseline, texts, strict=True)]
+    loss, excess, divergence = np.concatenate(by_window, axis=1, dtype=np.float64)
+    bits = sum(a.size * jax.dtypes.itemsize_bits(a.dtype) for a in jax.tree.leaves(model.experts))
+    return Result(
+        format,
+        np.dtype(model.compute_dtype).name,
+        bits // 8,
+        np.exp(loss.mean()),
+        np.expm1(excess.mean()),
+        excess.std() / np.sqrt(excess.size),
+        divergence.mean(),
+    )
+
+
+@jax.jit
+def _per_token(found: jax.Array, baseline: jax.Array, text: jax.Array) -> jax.Array:
+    """The loss, its excess over the baseline's, and the divergence, from log-probabilities."""
+    next_tokens = jnp.arange(len(found)), text[1:]
+    divergence = jnp.sum(jnp.exp(baseline) * (baseline - found), axis=-1)
+    return jnp.stack([-found[next_tokens], baseline[next_tokens] - found[next_tokens], divergence])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--formats", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each")
     parser.add_argument("--implementation", choices=IMPLEMENTATIONS)
+    parser.add_argument("--int8-dense", action="store_true", help="as examples/generate.py has it")
     arguments = parser.parse_args()
     if arguments.windows < 1:
         parser.error("--windows must be at least 1")
-    results = perplexities(arguments.windows, arguments.implementation)
-    print("| Model | Perplexity | Change |\n|---|---|---|")
-    for name, value in results.items():
-        print(f"| {name} | {value:.3f} | {value / results[UNQUANTISED] - 1:+.2%} |")
+    print("| Experts | Rows | Size | Perplexity | Change | Divergence |\n" + "|---" * 6 + "|")
+    for result in measure(**vars(arguments)):
+        print(result, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,33 @@
 """Streams Granite's answer to a question, with every MoE layer going through `mega_moe`.
 
 python examples/generate.py "What is the capital of France?"
+python examples/generate.py --format int4 --rows int8
 python examples/generate.py --expert-parallel 4
 """
 
 import argparse
+import contextlib
 import sys
 import time
 from collections.abc import Iterable
 
 import granite
 import jax
+import jax.numpy as jnp
 import jinja2.sandbox
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+import jax_megamoe as mm
 from jax_megamoe.checkpoints import Checkpoint
-from jax_megamoe.runtime import choice
+
+ROWS = {
+    "f32": jnp.float32,
+    "bf16": jnp.bfloat16,
+    "f16": jnp.float16,
+    "e4m3": jnp.float8_e4m3fn,
+    "int8": jnp.int8,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,7 +35,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("prompt", nargs="?", default="What is the capital of France?")
     parser.add_argument("--model", default=granite.NAME, help="a Granite-MoE Hub name or folder")
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest answer")
-    parser.add_argument("--implementation", choices=choice.IMPLEMENTATIONS)
+    parser.add_argument("--format", choices=granite.FORMATS, default="fp8", help="of the experts")
+    parser.add_argument(
+        "--rows",
+        choices=ROWS,
+        help="what tokens and intermediates are rounded to: by default e4m3 for fp8, else bf16",
+    )
+    parser.add_argument("--implementation", help="of mega_moe; by default the fastest that runs")
     parser.add_argument(
         "--expert-parallel",
         type=int,
@@ -35,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.max_tokens, arguments.expert_parallel) < 1:
         parser.error("--max-tokens and --expert-parallel must be at least 1")
+    arguments.rows = arguments.rows or ("e4m3" if arguments.format == "fp8" else "bf16")
     return arguments
 
 
@@ -49,9 +67,27 @@ def expert_mesh(ranks: int, num_experts: int) -> jax.sharding.Mesh | None:
     return jax.make_mesh((ranks,), (granite.EXPERT_AXIS,), (jax.sharding.AxisType.Auto,))
 
 
-def choose_implementation(requested: str | None) -> str:
-    """`requested` if it runs here, or the fastest that does. By name, it cannot fall back."""
-    return choice.choose("mega_moe", requested, choice.default_platform(), lambda name: None)
+def choose_implementation(arguments: argparse.Namespace, hidden: int, intermediate: int) -> str:
+    """The one requested, or the fastest that runs here, tried before any weight is read."""
+
+    def layer(implementation: str) -> jax.Array:
+        gate = jnp.zeros((1, intermediate, hidden), jnp.bfloat16)
+        experts = mm.Experts(gate, gate, gate.mT)
+        if arguments.format != "bf16":
+            experts = experts.quantize(arguments.format)
+        x = jnp.zeros((1, hidden))
+        options = {"compute_dtype": ROWS[arguments.rows], "implementation": implementation}
+        return mm.mega_moe(x, *mm.route(x[:, :1], 1), experts, **options)
+
+    lower = jax.jit(layer, static_argnums=0).lower
+    if arguments.implementation:
+        lower(arguments.implementation)
+        return arguments.implementation
+    for implementation in ("cuda", "cpu"):
+        with contextlib.suppress(NotImplementedError):  # a named implementation never falls back
+            lower(implementation)
+            return implementation
+    return "reference"
 
 
 def chat_prompt(checkpoint: Checkpoint, question: str) -> str:
@@ -83,8 +119,16 @@ def answer(arguments: argparse.Namespace) -> None:
     tokenizer = granite.tokenizer_of(checkpoint)
     prompt = tokenizer.encode(chat_prompt(checkpoint, arguments.prompt)).ids
     mesh = expert_mesh(arguments.expert_parallel, checkpoint.config.get("num_local_experts", 0))
-    implementation = choose_implementation(arguments.implementation)
-    model = granite.load(checkpoint, mesh=mesh, implementation=implementation)
+    granite.read_settings(checkpoint)  # refuses another kind of model
+    sizes = checkpoint.config["hidden_size"], checkpoint.config["intermediate_size"]
+    implementation = choose_implementation(arguments, *sizes)
+    model = granite.load(
+        checkpoint,
+        format=arguments.format,
+        compute_dtype=ROWS[arguments.rows],
+        mesh=mesh,
+        implementation=implementation,
+    )
 
     print(f"\n> {arguments.prompt}\n", flush=True)
     start = time.perf_counter()
@@ -93,6 +137,7 @@ def answer(arguments: argparse.Namespace) -> None:
 
     ranks, device = arguments.expert_parallel, jax.devices()[0].device_kind
     print(f'\nimplementation="{implementation}" on {ranks} x {device}')
+    print(f"experts in {arguments.format}, rows in {arguments.rows}")
     print(f"compiled and read {len(prompt)} prompt tokens in {arrivals[0] - start:.1f} s")
     if steps := len(arrivals) - 1:
         print(f"decoded {steps} tokens at {steps / (arrivals[-1] - arrivals[0]):.1f} tokens/s")

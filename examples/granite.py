@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -20,14 +21,9 @@ from jax_megamoe.checkpoints import Checkpoint, experts_of, load_moe
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERT_AXIS = "ep"
+FORMATS = ("bf16", "fp8", "mxfp4", "int4", "int8")
 
-# For one token, XLA's CPU backend first copies or widens a dot's large operand. So the decoding
-# step multiplies and sums instead, and these options keep each such sum one loop that reads its
-# operand in place: not cut into a tree, not handed to a library, and with its barriers standing.
-_CPU_DECODE_OPTIONS = {
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,dot-library-rewriter,cse_barrier_expander",
-    "xla_cpu_prefer_vector_width": 512,
-}
+_WIDTH_STEP = 16  # Hopper's matmul takes multiples of this, and Granite has 49,155 tokens.
 
 
 class Settings(NamedTuple):
@@ -42,6 +38,7 @@ class Settings(NamedTuple):
     attention_multiplier: float
     residual_multiplier: float
     logits_scaling: float
+    vocab_size: int
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +53,7 @@ class Granite:
     settings: Settings = dataclasses.field(metadata={"static": True})
     mesh: Mesh | None = dataclasses.field(metadata={"static": True})
     implementation: str | None = dataclasses.field(metadata={"static": True})
+    compute_dtype: DTypeLike | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Cache(NamedTuple):
@@ -68,6 +66,8 @@ class Cache(NamedTuple):
 def load(
     checkpoint: Checkpoint | str | os.PathLike = NAME,
     *,
+    format: str | None = None,
+    compute_dtype: DTypeLike | None = None,
     fp8_experts: bool = True,
     int8_dense: bool = True,
     num_layers: int | None = None,
@@ -76,15 +76,22 @@ def load(
 ) -> Granite:
     """Reads the model, or its first `num_layers`, with the experts sharded over `mesh` if given.
 
-    Decoding is bound by reading weights, so `int8_dense` keeps the attention matrices and the
-    embedding in one byte each too, with a scale per row.
+    Args:
+        format: of the experts, one of `FORMATS`. Without it they are FP8, or with
+            `fp8_experts=False` the checkpoint's own floats.
+        compute_dtype: of the experts' rows, as in `mega_moe`. The hidden states are float32.
+        int8_dense: keeps the attention matrices and the embedding in one byte each, with a scale
+            per row, since decoding is bound by reading weights.
     """
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint(checkpoint)
-    settings = _read_settings(checkpoint)
+    settings = read_settings(checkpoint)
+    quantize = False if format == "bf16" else format or fp8_experts
 
-    def dense(*names: str) -> Array | mm.QArray:
-        matrix = jnp.asarray(np.concatenate([checkpoint[f"{name}.weight"] for name in names]))
+    def read(*names: str) -> np.ndarray:
+        return np.concatenate([checkpoint[f"{name}.weight"] for name in names])
+
+    def dense(matrix: np.ndarray) -> Array | mm.QArray:
         return mm.quantize(matrix, jnp.int8, (1, None)) if int8_dense else matrix.astype("float32")
 
     def gain(name: str) -> np.ndarray:
@@ -92,21 +99,25 @@ def load(
 
     layers, experts = [], []
     count = num_layers or checkpoint.config["num_hidden_layers"]
-    for index in tqdm(range(count), "Quantising" if fp8_experts else "Reading", unit="layer"):
-        _, block = load_moe(checkpoint, index, quantize=fp8_experts)
+    for index in tqdm(range(count), "Quantising" if quantize else "Reading", unit="layer"):
+        _, block = load_moe(checkpoint, index, quantize=quantize)
+        if format == "bf16":
+            block |= {name: block[name].astype(jnp.bfloat16) for name in ("gate", "up", "down")}
         prefix = f"model.layers.{index}"
         experts.append(experts_of(block))
         layers.append(
             {
                 "attention_norm": gain(f"{prefix}.input_layernorm"),
-                "qkv": dense(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv")),
-                "out": dense(f"{prefix}.self_attn.o_proj"),
+                "qkv": dense(read(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))),
+                "out": dense(read(f"{prefix}.self_attn.o_proj")),
                 "moe_norm": gain(f"{prefix}.post_attention_layernorm"),
                 "router": block["router"].astype(jnp.float32),
             }
         )
-    weights = dense("model.embed_tokens"), gain("model.norm"), _stack(layers), _stack(experts)
-    model = Granite(*weights, settings, mesh, implementation)
+    padding = ((0, -settings.vocab_size % _WIDTH_STEP), (0, 0))
+    embedding = dense(np.pad(read("model.embed_tokens"), padding))
+    weights = embedding, gain("model.norm"), _stack(layers), _stack(experts)
+    model = Granite(*weights, settings, mesh, implementation, compute_dtype)
     if mesh is None:
         return jax.device_put(model)
     return jax.device_put(model, jax.tree.map(partial(NamedSharding, mesh), _specs(model)))
@@ -118,13 +129,11 @@ def generate(model: Granite, prompt: list[int], max_tokens: int) -> Iterator[int
     token = np.array(prompt[start:], np.int32)
     if start:
         cache = _prefill(model, cache, np.array(prompt[:start], np.int32))
-    options = _CPU_DECODE_OPTIONS if jax.default_backend() == "cpu" else None
-    decode = _decode.lower(model, cache, token, start).compile(options)
-    token, cache = decode(model, cache, token, start)
+    token, cache = _decode(model, cache, token, start)
     for position in range(start + 1, start + max_tokens):
         # The next step is under way while the caller deals with this token.
         current = token
-        token, cache = decode(model, cache, current, position)
+        token, cache = _decode(model, cache, current, position)
         yield np.asarray(current).item()
     yield np.asarray(token).item()
 
@@ -204,6 +213,7 @@ def _decoder_on_rank(
             moe_input,
             *mm.route(router_logits, settings.num_experts_per_tok),
             model.experts,
+            compute_dtype=model.compute_dtype,
             layer=index,  # not a slice, which would copy this layer's experts
             axis_name=model.mesh and EXPERT_AXIS,
             num_experts=router_logits.shape[-1],
@@ -230,18 +240,11 @@ def _attend(
         lax.dynamic_update_slice(cache.values, v.mT[None], (layer, 0, 0, start)),
     )
     q = q.reshape(kv_heads, -1, count, size) * settings.attention_multiplier
-    scores = _per_head(q, cache.keys[layer])
+    scores = jnp.einsum("hgtk,hpk->hgtp", q, cache.keys[layer])
     visible = jnp.arange(positions) <= start + jnp.arange(count)[:, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-    mixed = _per_head(weights, cache.values[layer])
+    mixed = jnp.einsum("hgtp,hkp->hgtk", weights, cache.values[layer])
     return jnp.moveaxis(mixed, 2, 0).reshape(count, -1), cache
-
-
-def _per_head(x: Array, cached: Array) -> Array:
-    """`[heads, group, T, k]` by `[heads, n, k]`, to `[heads, group, T, n]`."""
-    if x.shape[2] > 1:
-        return jnp.einsum("hgtk,hnk->hgtn", x, cached)
-    return _multiply_and_sum(x[:, :, :, None], cached[:, None, None])
 
 
 def _rotation(settings: Settings, positions: Array, size: int) -> tuple[Array, Array]:
@@ -261,20 +264,14 @@ def _rms_norm(settings: Settings, x: Array, gain: Array) -> Array:
 
 def _head(model: Granite, x: Array) -> Array:
     x = _rms_norm(model.settings, x, model.norm)
-    return _linear(x, model.embedding) / model.settings.logits_scaling
+    scores = _linear(x, model.embedding)[:, : model.settings.vocab_size]
+    return scores / model.settings.logits_scaling
 
 
 def _linear(x: Array, matrix: Array | mm.QArray) -> Array:
-    """`x @ matrix.T`."""
-    if isinstance(matrix, mm.QArray) and len(x) == 1:
-        return _multiply_and_sum(x, matrix.qvalue) * matrix.scale.T
-    return x @ _as_float(matrix).T
-
-
-def _multiply_and_sum(small: Array, large: Array) -> Array:
-    # The barriers keep the work before and after out of the loop, which would repeat it per row.
-    products = lax.optimization_barrier(small) * large.astype(small.dtype)
-    return lax.optimization_barrier(products.sum(axis=-1))
+    """`x @ matrix.T`. Tensor cores multiply int8 weights by 16-bit rows."""
+    rows = x.astype(jnp.bfloat16) if isinstance(matrix, mm.QArray) else x
+    return mm.matmul(rows, matrix, transpose_w=True, out_dtype=x.dtype)
 
 
 def _as_float(matrix: Array | mm.QArray) -> Array:
@@ -291,7 +288,7 @@ def _stack(layers: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
 
 
-def _read_settings(checkpoint: Checkpoint) -> Settings:
+def read_settings(checkpoint: Checkpoint) -> Settings:
     config = {**checkpoint.config, **(checkpoint.config.get("rope_parameters") or {})}
     expected = {
         "model_type": "granitemoe",

@@ -11,7 +11,7 @@ from support.implementations import ALL, devices_for
 from support.moe_cases import Case, to_numpy
 
 import jax_megamoe as mm
-from benchmarks import perplexity
+from benchmarks import llama_cpp, perplexity
 from jax_megamoe.checkpoints import experts_of, load_moe
 
 
@@ -44,8 +44,30 @@ def test_a_real_layer_meets_both_tolerances(checkpoint, layer, count, implementa
 
 
 @pytest.mark.long
-def test_perplexity_is_within_two_percent_of_the_unquantised_models():
-    results = perplexity.perplexities()
-    baseline = results.pop(perplexity.UNQUANTISED)
-    assert baseline < 50  # a broken decoder would be just as bad with either kind of expert
-    np.testing.assert_allclose(list(results.values()), baseline, rtol=0.02)
+def test_8_bit_formats_keep_the_perplexity_within_one_percent():
+    baseline, *results = perplexity.measure(["fp8", "int8"])
+    assert baseline.perplexity < 50  # a broken decoder would be just as bad with any experts
+    np.testing.assert_allclose([r.perplexity for r in results], baseline.perplexity, rtol=0.01)
+
+
+@pytest.mark.long
+def test_the_examples_model_keeps_the_perplexity_within_two_percent():
+    baseline, *results = perplexity.measure(["fp8"], windows=8, int8_dense=True)
+    np.testing.assert_allclose([r.perplexity for r in results], baseline.perplexity, rtol=0.02)
+
+
+@pytest.mark.long
+def test_int4_loses_no_more_than_q4_0():
+    pytest.importorskip("gguf")
+    _, ours, _, theirs = perplexity.measure(["int4", perplexity.Q4_0])
+    assert ours.rows == theirs.rows and ours.expert_bytes == theirs.expert_bytes
+    assert ours.perplexity <= theirs.perplexity and ours.divergence <= theirs.divergence
+
+
+def test_int4_rounds_real_experts_more_closely_than_q4_0(checkpoint):
+    gguf = pytest.importorskip("gguf")
+    down = np.float32(checkpoint["model.layers.12.block_sparse_moe.output_linear.weight"][:2])
+    kind, theirs = gguf.GGMLQuantizationType.Q4_0, mm.dequantize(llama_cpp.q4_0(down))
+    np.testing.assert_array_equal(theirs, gguf.dequantize(gguf.quantize(down, kind), kind))
+    ours = mm.dequantize(mm.Experts(down, down, down).quantize("int4").down)
+    assert np.linalg.norm(ours - down) < 0.97 * np.linalg.norm(theirs - down)

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import generate
 import granite
 import jax
 import numpy as np
@@ -47,6 +48,7 @@ def folder(tmp_path_factory):
     vocabulary = {chr(ord("A") + token): token for token in range(tiny.VOCABULARY)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
     return folder
 
 
@@ -61,6 +63,63 @@ def test_the_capital_of_france_is_paris(checkpoint):
 def test_the_capital_of_france_is_paris_on_four_ranks(checkpoint):
     text = output("generate.py", "--max-tokens", 12, "--expert-parallel", 4)
     assert "Paris" in text and " on 4 x " in text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format", ["bf16", "mxfp4", "int4", "int8"])
+def test_the_capital_of_france_is_paris_in_each_format(checkpoint, format):
+    assert "Paris" in output("generate.py", "--max-tokens", 12, "--format", format)
+
+
+def run_here(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, arguments)])
+    generate.main()
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "weights"),
+    [
+        ("bf16", None, "bfloat16"),
+        ("fp8", "bf16", "float8_e4m3fn"),
+        ("mxfp4", "e4m3", "float4_e2m1fn"),
+        ("int4", None, "int4"),
+        ("int8", "f16", "int8"),
+    ],
+)
+def test_the_flags_choose_the_format(folder, monkeypatch, capsys, format, rows, weights):
+    calls, mega_moe = set(), granite.mm.mega_moe
+
+    def record(x, ids, topk_weights, experts, *, compute_dtype, **options):
+        if "layer" in options:
+            calls.add((experts.gate.dtype.name, compute_dtype))
+        return mega_moe(x, ids, topk_weights, experts, compute_dtype=compute_dtype, **options)
+
+    monkeypatch.setattr(granite.mm, "mega_moe", record)
+    flags = ["--format", format, *(["--rows", rows] if rows else [])]
+    run_here(monkeypatch, "A", "--model", folder, "--max-tokens", 2, *flags)
+    assert calls == {(weights, generate.ROWS[rows or "bf16"])}
+    assert f'implementation="{choice.default_platform()}"' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--format", "int4", "--rows", "e4m3"], "compute_dtype must be .* int4 .* float8_e4m3fn"),
+        (["--implementation", "fastest"], "implementation must be .* 'fastest'"),
+        (["--rows", "f32", "--implementation", "interpret"], '"interpret" cannot run'),
+    ],
+)
+def test_flags_that_cannot_work_fail_before_loading(folder, monkeypatch, flags, message):
+    monkeypatch.delattr(granite, "load")
+    with pytest.raises(SystemExit, match=message):
+        run_here(monkeypatch, "--model", folder, *flags)
+
+
+def test_the_examples_import_only_public_names():
+    scripts = pathlib.Path(granite.__file__).parent.glob("*.py")
+    text = "\n".join(script.read_text() for script in scripts)
+    modules = set(re.findall(r"(?:from|import) jax_megamoe\.([\w.]+)", text))
+    assert {"checkpoints"} <= modules <= {"checkpoints", "linen", "nnx"}
 
 
 def test_a_wrong_folder_is_a_one_line_error(tmp_path):

@@ -21,7 +21,7 @@ def granite(monkeypatch):
     return granite
 
 
-def shapes_of_the_1b_model(granite, mesh):
+def shapes_of_the_1b_model(granite, mesh, format):
     def dense(*shape):
         return mm.quantize(jnp.zeros(shape), jnp.int8, (1, None))
 
@@ -33,11 +33,13 @@ def shapes_of_the_1b_model(granite, mesh):
             "moe_norm": jnp.zeros((LAYERS, HIDDEN)),
             "router": jnp.zeros((LAYERS, HIDDEN, EXPERTS)),
         }
-        gate = jnp.zeros((LAYERS, EXPERTS, INTERMEDIATE, HIDDEN))
-        experts = mm.Experts(gate, gate, gate.mT).quantize()
-        settings = granite.Settings(16, 8, 8, 1e-6, 1.5e6, 12.0, 1 / 64, 0.22, 6.0)
-        weights = dense(VOCABULARY, HIDDEN), jnp.zeros(HIDDEN), layers, experts
-        model = granite.Granite(*weights, settings, None, None)
+        gate = jnp.zeros((LAYERS, EXPERTS, INTERMEDIATE, HIDDEN), jnp.bfloat16)
+        experts = mm.Experts(gate, gate, gate.mT)
+        experts = experts if format == "bf16" else experts.quantize(format)
+        settings = granite.Settings(16, 8, 8, 1e-6, 1.5e6, 12.0, 1 / 64, 0.22, 6.0, VOCABULARY)
+        weights = dense(VOCABULARY + -VOCABULARY % 16, HIDDEN), jnp.zeros(HIDDEN), layers, experts
+        rows = None if format == "fp8" else jnp.bfloat16
+        model = granite.Granite(*weights, settings, None, None, rows)
         return model, granite.empty_cache(model, 512)
 
     model, cache = jax.eval_shape(make)
@@ -47,18 +49,19 @@ def shapes_of_the_1b_model(granite, mesh):
     return h100.placed((model, cache), (granite._specs(model), jax.P()), mesh)
 
 
-@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize(("format", "ranks"), [("fp8", 1), ("fp8", 8), ("int4", 1), ("bf16", 1)])
 @pytest.mark.parametrize("step", ["prefill", "decode"])
-def test_each_layer_is_one_call_on_the_experts_as_they_lie(granite, step, ranks):
+def test_each_layer_is_one_call_on_the_experts_as_they_lie(granite, step, format, ranks):
     mesh = h100.mesh(ranks, granite.EXPERT_AXIS)
-    model, cache = shapes_of_the_1b_model(granite, mesh)
+    model, cache = shapes_of_the_1b_model(granite, mesh, format)
     if step == "prefill":
         lowered = granite._prefill.lower(model, cache, jax.ShapeDtypeStruct((64,), jnp.int32))
     else:
         lowered = granite._decode.lower(model, cache, jax.ShapeDtypeStruct((1,), jnp.int32), 64)
     program = Program(lowered.compile())
 
-    assert program.kernel_calls == LAYERS
+    # A layer's two dense matrices and its experts, and for a new token the embedding.
+    assert program.kernel_calls == 3 * LAYERS + (step == "decode")
     assert not program.host_waits
     assert program.collectives == ["all-reduce"] * (ranks > 1)
     written = program.arrays_written(at_least=INTERMEDIATE * HIDDEN)
