@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_megamoe.quant import blocks, formats
-from jax_megamoe.quant.qarray import QArray, as_qarray, is_quantized, require_whole_blocks
+from jax_megamoe.quant.foreign import as_qarray
+from jax_megamoe.quant.qarray import QArray, is_quantized, require_whole_blocks
 
 
 def quantize(

@@ -117,22 +117,6 @@ def is_quantized(x: Any) -> bool:
     return all(hasattr(x, name) for name in _LEAVES)
 
 
-def as_qarray(x: Any) -> QArray | None:
-    """`x` as our `QArray` if it is ours or qwix's, and None for anything else."""
-    if isinstance(x, QArray):
-        return x
-    if not is_quantized(x):
-        return None
-    shape, grid = x.qvalue.shape, x.scale.shape
-    if len(shape) != len(grid) or any(n % max(c, 1) for n, c in zip(shape, grid, strict=False)):
-        raise ValueError(
-            f"a {type(x).__name__} without `block` needs a scale whose shape divides its "
-            f"qvalue's, {shape}; got {grid}. For short edge blocks, use jax_megamoe.QArray."
-        )
-    block = [None if c == 1 else n // c if c else 1 for n, c in zip(shape, grid, strict=True)]
-    return QArray(x.qvalue, x.scale, x.zero_point, block=block, qtype=getattr(x, "qtype", None))
-
-
 def require_whole_blocks(q: QArray, name: str) -> None:
     """Raise if sharding or slicing has cut a block of `q`, or parted it from its scales."""
     found = blocks.remainders(q.shape, q.block)
