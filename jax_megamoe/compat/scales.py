@@ -100,7 +100,7 @@ def both_quantized(
     factors: Factors, x1_scale: Scale, x2_scale: Scale, group_sizes: Sequence[int] | None
 ) -> tuple[QArray, QArray]:
     m, k, n = factors.sizes
-    groups = _groups(x1_scale, x2_scale, group_sizes)
+    groups = _groups(factors, x1_scale, x2_scale, group_sizes)
     if groups == _MX:
         return _microscaled(factors, x1_scale, x2_scale)
     if groups == _PER_BLOCK:
@@ -109,23 +109,45 @@ def both_quantized(
             factors.x(x1_scale.grid(blocks.grid_shape((m, k), block)), block),
             factors.w(x2_scale.grid(blocks.grid_shape((k, n), block)), block),
         )
-    if x2_scale.array is None:
-        raise ValueError(f"x1 and x2 are quantised, so {x2_scale.name} is needed")
+    if x1_scale.array is None and x2_scale.array is None:
+        raise ValueError(
+            f"x1 and x2 are quantised, so {x1_scale.name} or {x2_scale.name} is needed"
+        )
     return (
         factors.x(x1_scale.per_line((m, 1)), (1, None)),
         factors.w(x2_scale.per_line((1, n)), (None, 1)),
     )
 
 
-def _groups(x1_scale: Scale, x2_scale: Scale, group_sizes: Sequence[int] | None) -> Any:
-    groups = None if group_sizes is None or not any(group_sizes) else tuple(group_sizes)
-    if groups not in (None, _PER_BLOCK, _MX):
+def _groups(
+    factors: Factors, x1_scale: Scale, x2_scale: Scale, group_sizes: Sequence[int] | None
+) -> tuple[int, int, int] | None:
+    """The mode that `group_sizes` names, or None. As on Ascend, a zero is left to the shapes."""
+    given = (0, 0, 0) if group_sizes is None else tuple(group_sizes)
+    if given in (_PER_BLOCK, _MX):
+        return _MX if given == _MX else _PER_BLOCK
+    implied = _implied_groups(factors, x1_scale.array, x2_scale.array)
+    full = implied or (0, 0, 0)
+    if len(given) != 3 or any(a not in (0, b) for a, b in zip(given, full, strict=True)):
         raise ValueError(
-            f"group_sizes must be None, {list(_PER_BLOCK)} or {list(_MX)}; got {group_sizes}"
+            f"group_sizes must be None, {list(_PER_BLOCK)} or {list(_MX)}, with zeros only where "
+            f"the scales' shapes imply the size; got {group_sizes}"
         )
-    # Only MX has scales with three axes, so there is nothing to guess.
-    is_mx = all(s.array is not None and s.array.ndim == 3 for s in (x1_scale, x2_scale))
-    return _MX if groups is None and is_mx else groups
+    return implied
+
+
+def _implied_groups(
+    factors: Factors, x1_scale: jax.Array | None, x2_scale: jax.Array | None
+) -> tuple[int, int, int] | None:
+    if x1_scale is None or x2_scale is None:
+        return None
+    if x1_scale.ndim == x2_scale.ndim == 3:
+        return _MX
+    # Several blocks with a short last one could be of another size, so those are not guessed.
+    whole = all(size % 128 == 0 or size < 128 for size in factors.sizes)
+    m, k, n = blocks.grid_shape(factors.sizes, _PER_BLOCK)
+    in_blocks = x1_scale.shape == (m, k) and x2_scale.shape == (k, n) and m * k * n > 1
+    return _PER_BLOCK if whole and in_blocks else None
 
 
 def _microscaled(factors: Factors, x1_scale: Scale, x2_scale: Scale) -> tuple[QArray, QArray]:

@@ -76,6 +76,37 @@ def test_every_mode(mode, ranks, implementation, fused):
     assert_sum(got, x, w, bias[:, None], accumulator_error(implementation, mode == "per block"))
 
 
+@pytest.mark.parametrize("given", ["x1_scale", "x2_scale"])
+def test_int8_with_one_of_its_scales(given):
+    arrays, keywords, _, _ = mode_arguments("int8", 2, transpose=False)
+    arrays = {name: arrays[name] for name in ("x1", "x2", given)}
+    x, w = (nf.elements(arrays[name]) * arrays.get(f"{name}_scale", 1) for name in ("x1", "x2"))
+    assert_sum(reduce_scatter(arrays, **keywords), x, w)
+
+
+@pytest.mark.parametrize("group_sizes", [None, [0, 0, 0], [0, 128, 0]])
+def test_whole_blocks_need_no_group_sizes(group_sizes):
+    rng = np.random.default_rng(0)
+    x1, x2 = (random_elements(rng, shape, E4M3) for shape in [(2, 128, 512), (2, 512, 128)])
+    (x1_scale, x), (x2_scale, w) = (random_scale(rng, a.shape, (128, 128)) for a in (x1, x2))
+    arrays = {"x1": x1, "x2": x2, "x1_scale": x1_scale, "x2_scale": x2_scale}
+    got = reduce_scatter(arrays, group_sizes=group_sizes, y_dtype=F32)
+    assert_sum(got, x * nf.elements(x1), w * nf.elements(x2))
+
+
+@pytest.mark.parametrize("group_sizes", [None, [0, 0, 32]])
+def test_mx_needs_no_group_sizes(group_sizes):
+    arrays, keywords, x, w = mode_arguments("mxfp8", 2, transpose=False)
+    assert_sum(reduce_scatter(arrays, **keywords | {"group_sizes": group_sizes}), x, w)
+
+
+@pytest.mark.parametrize(("m", "n"), [(0, 16), (8, 0), (0, 0)])
+def test_an_empty_result(m, n):
+    arrays = {"x1": np.ones((2, m, 256), F16), "x2": np.ones((2, 256, n), F16)}
+    out, _ = on_ranks(mm.compat.npu_quant_mm_reduce_scatter, arrays)
+    assert (out.shape, out.dtype) == ((2, m // 2, n), F16)
+
+
 def test_fp4_packed_two_to_a_byte():
     arrays, keywords, x, w = mode_arguments("mxfp4", 2, transpose=True)
     for name in ("x1", "x2"):
@@ -92,6 +123,7 @@ def test_fp4_packed_two_to_a_byte():
         ("bf16", 2, {"world_size": 4}, "world_size must be 2; got 4"),
         ("bf16", 2, {"amax_output": True}, "amax_output must be False"),
         ("per block", 2, {"group_sizes": None}, r"x1_scale must have shape .* got \(2, 2\)"),
+        ("mxfp8", 2, {"group_sizes": [0, 0, 128]}, r"group_sizes must be .* got \[0, 0, 128\]"),
         ("int8", 2, {"group_sizes": [1, 1, 32]}, r"x2_scale must have shape \(3, 144, 2\)"),
     ],
 )
