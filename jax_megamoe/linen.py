@@ -42,6 +42,7 @@ class MoE(MoEConfig, nn.Module):
         *,
         quantize: bool | str = True,
         dtype: Any = None,
+        model_type: str | None = None,
         name: str | None = None,
         **options: Any,
     ) -> tuple[Self, dict[str, Any]]:
@@ -55,7 +56,9 @@ class MoE(MoEConfig, nn.Module):
         """
         from jax_megamoe.checkpoints import load_moe  # an extra of its own
 
-        config, arrays = load_moe(repo_or_folder, layer, quantize=quantize, dtype=dtype, **options)
+        config, arrays = load_moe(
+            repo_or_folder, layer, quantize=quantize, dtype=dtype, model_type=model_type, **options
+        )
         variables: dict[str, Any] = {}
         for weight in config.weights():
             variables.setdefault(_collection(weight), {}).update(_box(config, weight, arrays))

@@ -123,6 +123,7 @@ class MoE(_Layer):
         *,
         quantize: bool | str = True,
         dtype: Any = None,
+        model_type: str | None = None,
         **options: Any,
     ) -> Self:
         """One layer's block from a Hugging Face checkpoint. `checkpoints.load_moe` has the details.
@@ -133,7 +134,9 @@ class MoE(_Layer):
         from jax_megamoe.checkpoints import load_moe  # an extra of its own
 
         options.pop("rngs", None)  # nothing is drawn
-        config, arrays = load_moe(repo_or_folder, layer, quantize=quantize, dtype=dtype, **options)
+        config, arrays = load_moe(
+            repo_or_folder, layer, quantize=quantize, dtype=dtype, model_type=model_type, **options
+        )
         block = nnx.eval_shape(lambda: cls(**vars(config), rngs=nnx.Rngs(0)))
         for weight in block.config.weights():
             block._keep(weight, arrays)

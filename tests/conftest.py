@@ -20,6 +20,14 @@ def default_device(request):
         yield
 
 
+@pytest.fixture
+def quick_compilation():
+    """For a test that compiles small programs and runs each once."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def checkpoint():
     """The real model. Its 2.7 GB are downloaded once, into the Hugging Face cache."""

@@ -1,7 +1,19 @@
 """MoE blocks from Hugging Face checkpoints, without PyTorch. Needs `jax_megamoe[checkpoints]`."""
 
+from jax_megamoe.checkpoints import layouts
+from jax_megamoe.checkpoints.families import FAMILIES, Derived, Family, Key, register_family
 from jax_megamoe.checkpoints.load import load_moe
 from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.layers.moe import experts_of
 
-__all__ = ["Checkpoint", "experts_of", "load_moe"]
+__all__ = [
+    "FAMILIES",
+    "Checkpoint",
+    "Derived",
+    "Family",
+    "Key",
+    "experts_of",
+    "layouts",
+    "load_moe",
+    "register_family",
+]

@@ -40,6 +40,8 @@ def route(
     choice_bias: ArrayLike | None = None,
     num_groups: int = 1,
     top_groups: int | None = None,
+    group_best: int = 2,
+    choose_by: Literal["scores", "logits"] = "scores",
 ) -> tuple[Array, Array]:
     """Chooses each token's experts and their weights, in float32.
 
@@ -49,9 +51,11 @@ def route(
         score: how logits become scores: `"softmax"`, `"sigmoid"` or `"sqrt_softplus"`.
         renormalize: divide the chosen scores by their sum.
         scale: multiplies the weights last.
-        choice_bias: `[E]`, added to the scores for choosing only. It gets no gradient.
+        choice_bias: `[E]`, added for choosing only. It gets no gradient.
         num_groups: the experts form this many equal runs of ids.
-        top_groups: choose within this many groups, ranked by the sum of their best two experts.
+        top_groups: choose within this many groups.
+        group_best: a group ranks by the sum of its best this many experts.
+        choose_by: what `choice_bias` is added to, and what groups are ranked by.
 
     Returns:
         `topk_ids`, int32 `[..., top_k]`, best first with ties to the lower id, and
@@ -62,17 +66,17 @@ def route(
         (Array([[1, 2]], dtype=int32), Array([[0.5, 0.5]], dtype=float32))
     """
     logits = _as_logits(logits, score)
-    check_choice(logits.shape[-1], top_k, num_groups, top_groups)
+    check_choice(logits.shape[-1], top_k, num_groups, top_groups, group_best, choose_by)
     grouped = top_groups is not None and top_groups < num_groups
 
     # Every score rises with its logit, and logits still differ where scores saturate.
     merit = lax.stop_gradient(logits)
-    if choice_bias is not None or grouped:
+    if choose_by == "scores" and (choice_bias is not None or grouped):
         merit = jnp.exp(_LOG_SCORES[score](merit))
     if choice_bias is not None:
         merit += _as_choice_bias(choice_bias, logits)
     if top_groups is not None and grouped:
-        merit = _mask_losing_groups(merit, num_groups, top_groups)
+        merit = _mask_losing_groups(merit, num_groups, top_groups, group_best)
 
     _, topk_ids = lax.top_k(jnp.where(merit == 0, 0, merit), top_k)  # top_k puts -0.0 below 0.0
     return topk_ids, weigh(logits, topk_ids, score=score, renormalize=renormalize, scale=scale)
@@ -85,6 +89,23 @@ def weigh(
     log_scores = _LOG_SCORES[score](_as_logits(logits, score))
     chosen = jnp.take_along_axis(log_scores, topk_ids, axis=-1)
     return (jax.nn.softmax(chosen) if renormalize else jnp.exp(chosen)) * scale
+
+
+def sparsemixer(logits: ArrayLike, top_k: int, eps: float) -> tuple[Array, Array]:
+    """The ids and weights of SparseMixer (Liu et al., 2023) at inference, as Phi-3.5-MoE routes.
+
+    Each choice is weighed by a softmax over itself and the experts not yet chosen whose logits are
+    within a relative `2 * eps` of its own.
+    """
+    logits = _as_logits(logits, "softmax")
+    _, topk_ids = lax.top_k(jnp.where(logits == 0, 0, lax.stop_gradient(logits)), top_k)
+    chosen = jnp.take_along_axis(logits, topk_ids, axis=-1)[..., None]  # [..., K, 1]
+    others = logits[..., None, :]
+    is_chosen = jax.nn.one_hot(topk_ids, logits.shape[-1], dtype=jnp.int32)
+    taken_before = jnp.cumsum(is_chosen, axis=-2) > is_chosen
+    far = chosen - others > 2 * eps * jnp.maximum(jnp.abs(others), chosen)
+    rivals = jnp.where(taken_before | far, -jnp.inf, others - chosen)
+    return topk_ids, 1 / jnp.exp(rivals).sum(axis=-1)
 
 
 def expert_counts(topk_ids: ArrayLike, num_experts: int) -> Array:
@@ -148,10 +169,20 @@ def load_balancing_loss(
     return num_experts * jnp.sum(shares * mass) / jnp.maximum(mass.sum(), 0.5)
 
 
-def check_choice(num_experts: int, top_k: int, num_groups: int, top_groups: int | None) -> None:
+def check_choice(
+    num_experts: int,
+    top_k: int,
+    num_groups: int,
+    top_groups: int | None,
+    group_best: int,
+    choose_by: str,
+) -> None:
     """Raises unless `top_k` experts can be chosen within these group limits."""
     _check_count("top_k", top_k)
     _check_count("num_groups", num_groups)
+    _check_count("group_best", group_best)
+    if choose_by not in ("scores", "logits"):
+        raise ValueError(f"choose_by must be 'scores' or 'logits'; got {choose_by!r}")
     if top_k > num_experts:
         raise ValueError(f"top_k={top_k} must be at most the number of experts, {num_experts}")
     if num_experts % num_groups:
@@ -174,11 +205,11 @@ def check_score(score: str) -> None:
         raise ValueError(f"score must be one of {', '.join(map(repr, _LOG_SCORES))}; got {score!r}")
 
 
-def _mask_losing_groups(merit: Array, num_groups: int, top_groups: int) -> Array:
+def _mask_losing_groups(merit: Array, num_groups: int, top_groups: int, group_best: int) -> Array:
     group_size = merit.shape[-1] // num_groups
     groups = merit.reshape(*merit.shape[:-1], num_groups, group_size)
-    best_two, _ = lax.top_k(groups, min(2, group_size))
-    _, winners = lax.top_k(best_two.sum(axis=-1), top_groups)
+    best, _ = lax.top_k(groups, min(group_best, group_size))
+    _, winners = lax.top_k(best.sum(axis=-1), top_groups)
     won = jax.nn.one_hot(winners, num_groups, dtype=bool).any(axis=-2)
     # Not 0: a negative choice bias would rank a masked expert above an eligible one.
     return jnp.where(won[..., None], groups, -jnp.inf).reshape(merit.shape)

@@ -194,7 +194,7 @@ def test_a_layer_without_experts(original, layer, error, message):
     ("change", "message"),
     [
         (lambda c: c.update(model_type="llama"), "model_type 'llama'.*granitemoe, mixtral"),
-        (lambda c: c.update(hidden_act="gelu"), "hidden_act 'gelu'"),
+        (lambda c: c.update(hidden_act="mish"), "hidden_act 'mish'"),
         (lambda c: c.pop("hidden_size"), "config.json of .* lacks hidden_size"),
         (lambda c: c.update(moe_intermediate_size=None), "lacks moe_intermediate_size"),
         (lambda c: c.update(n_routed_experts=4), r"gate.weight has shape \(8, 256\).*\(4, 256\)"),

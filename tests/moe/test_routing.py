@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_megamoe as mm
+from jax_megamoe.moe.routing import sparsemixer
 
 SCORES = {
     "softmax": lambda z: np.exp(z - np.logaddexp.reduce(z)),
@@ -23,12 +24,21 @@ def strict_promotion():
 
 
 def route_one_token(
-    logits, top_k, score, renormalize=True, scale=1, choice_bias=0, num_groups=1, top_groups=1
+    logits,
+    top_k,
+    score,
+    renormalize=True,
+    scale=1,
+    choice_bias=0,
+    num_groups=1,
+    top_groups=1,
+    group_best=2,
+    choose_by="scores",
 ):
     scores = SCORES[score](logits.astype(np.float64))
-    merit = scores + choice_bias
+    merit = {"scores": scores, "logits": logits}[choose_by] + choice_bias
     groups = np.split(np.arange(len(logits)), num_groups)
-    groups.sort(key=lambda group: -np.sort(merit[group])[-2:].sum())
+    groups.sort(key=lambda group: -np.sort(merit[group])[-group_best:].sum())
     ids = sorted(np.concatenate(groups[:top_groups]), key=lambda e: (-merit[e], e))[:top_k]
     return ids, scale * scores[ids] / (scores[ids].sum() if renormalize else 1)
 
@@ -45,8 +55,15 @@ def normal(*shape, seed=0):
         {"renormalize": False, "scale": 2.5},
         {"choice_bias": normal(16, seed=1) - 3, "num_groups": 4, "top_groups": 2},
         {"num_groups": 16, "top_groups": 3},
+        {"num_groups": 4, "top_groups": 2, "group_best": 1},
+        {
+            "choice_bias": normal(16, seed=1),
+            "choose_by": "logits",
+            "num_groups": 2,
+            "top_groups": 1,
+        },
     ],
-    ids=["plain", "scaled", "groups with a negative bias", "groups of one"],
+    ids=["plain", "scaled", "groups with a negative bias", "groups of one", "best", "by logits"],
 )
 def test_route_matches_a_token_by_token_model(score, options):
     logits = 2 * normal(2, 20, 16)
@@ -57,6 +74,14 @@ def test_route_matches_a_token_by_token_model(score, options):
         want_ids, want_weights = route_one_token(logits[token], 3, score, **options)
         assert list(ids[token]) == want_ids
         np.testing.assert_allclose(weights[token], want_weights, rtol=3e-6)
+
+
+def test_sparsemixer_weighs_each_choice_against_its_close_rivals():
+    logits = np.array([[10, 9.9, 5, -1], [0, 0, 0, 0], [np.inf, 1, -np.inf, 0]], np.float32)
+    ids, weights = sparsemixer(logits, 2, 0.01)
+    assert ids.tolist() == [[0, 1]] * 3
+    np.testing.assert_allclose(weights, [[1 / (1 + np.exp(-0.1)), 1], [1 / 4, 1 / 3], [1, 1]], 1e-6)
+    assert np.isfinite(jax.grad(lambda z: sparsemixer(z, 2, 0.01)[1].sum())(logits)).all()
 
 
 @pytest.mark.parametrize("options", [{}, {"num_groups": 4, "top_groups": 2}])

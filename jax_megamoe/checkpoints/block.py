@@ -1,0 +1,108 @@
+"""Where one layer's MoE block lies in a checkpoint: from the layer's state to tensors' names."""
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from jax_megamoe.checkpoints.families import Family, ModelConfig, names
+from jax_megamoe.checkpoints.layouts import Layout
+from jax_megamoe.checkpoints.shards import Checkpoint
+from jax_megamoe.checkpoints.weights import Bank
+from jax_megamoe.layers.moe import MoEConfig
+
+# The kernels scale each token themselves, and a packed weight's shape follows from config.json.
+_NEEDLESS = re.compile(r"(input|output|activation)_(scale|zero_point)$|weight_shape$")
+# Modules of a layer that belong to its feed-forward part, even where they lie beside the block.
+_FEED_FORWARD = re.compile(
+    r"(experts|gate|router|shared?_(experts?|mlp)\w*|residual_mlp)\.|"
+    + "|".join(map(re.escape, names.BLOCKS))
+)
+_DENSE = ("gate_proj.weight", "w1.weight", "up_proj.weight", "gate_up_proj.weight")
+
+
+@dataclass(frozen=True)
+class StoredBlock:
+    """The names of one block's tensors.
+
+    Attributes:
+        layer_prefix: what the names in its layer start with.
+        module: what follows that for the block, such as "mlp.".
+    """
+
+    checkpoint: Checkpoint
+    family: Family
+    layer_prefix: str
+    module: str
+
+    def find(self, key: str) -> str | None:
+        """The tensor that holds an entry of the state, other than the experts'."""
+        full_names = map(self._full_name, self.family.tensors.get(key, ()))
+        return next((name for name in full_names if name in self.checkpoint), None)
+
+    def name_of(self, key: str) -> str:
+        """As `find`, for an entry that the layer needs."""
+        if name := self.find(key):
+            return name
+        spellings = self.family.tensors.get(key)
+        hint = f"such as {self._full_name(spellings[0])}" if spellings else "nor a name for one"
+        raise ValueError(f"{self.checkpoint.name} has no tensor for the layer's {key}, {hint}")
+
+    def routed(self, config: MoEConfig) -> Bank:
+        sizes = config.num_experts, config.routed_features, config.intermediate
+        return Bank("", self._placed(self.family.experts), *sizes, config.use_bias)
+
+    def shared(self, config: MoEConfig) -> Bank:
+        sizes = config.num_shared, config.hidden, config.shared_intermediate
+        layouts = [way for way in self.family.shared if way[0].stacked or config.num_shared == 1]
+        if not layouts:
+            raise ValueError(f"num_shared={config.num_shared}, but this family stores only one")
+        return Bank("shared_", self._placed(layouts), *sizes, config.use_shared_bias)
+
+    def unused_tensors(self) -> list[str]:
+        """What was not read. One expert stands for all, since a process reads only its own."""
+        checkpoint, kinds = self.checkpoint, defaultdict(list)
+        for name in checkpoint.names(self.layer_prefix):
+            within = name.removeprefix(self.layer_prefix)
+            inside = (self.module and within.startswith(self.module)) or _FEED_FORWARD.match(within)
+            if inside and not _NEEDLESS.search(name):
+                kinds[re.sub(r"experts\.\d+", "experts.*", name)].append(name)
+        return [
+            kind
+            for kind, members in kinds.items()
+            if not any(map(checkpoint.was_read, members)) and checkpoint[members[0]].size
+        ]
+
+    def _full_name(self, name: str) -> str:
+        beside = name.startswith("../")
+        return self.layer_prefix + (name.removeprefix("../") if beside else self.module + name)
+
+    def _placed(self, layouts: Iterable[Layout]) -> list[Layout]:
+        return [
+            tuple(replace(stored, stem=self._full_name(stored.stem)) for stored in layout)
+            for layout in layouts
+        ]
+
+
+def locate(checkpoint: Checkpoint, family: Family, layer: int) -> StoredBlock:
+    """A layer's block, found by its router."""
+    if isinstance(layer, bool) or not hasattr(layer, "__index__"):
+        raise TypeError(f"layer must be an int; got {layer!r}")
+    prefixes = [f"{layers}{operator.index(layer)}." for layers in names.LAYERS]
+    for prefix in prefixes:
+        for module in family.blocks:
+            if (block := StoredBlock(checkpoint, family, prefix, module)).find("router"):
+                return block
+    modules = (*names.BLOCKS, "shared_mlp.")
+    dense = (prefix + module + name for prefix in prefixes for module in modules for name in _DENSE)
+    if name := next((name for name in dense if name in checkpoint), None):
+        raise ValueError(
+            f"layer {layer} of {checkpoint.name} is dense: it has {name} and no router"
+        )
+    example = prefixes[0] + family.blocks[0] + family.tensors["router"][0]
+    entries = ModelConfig(checkpoint.config, checkpoint.name, layer).entries
+    raise ValueError(
+        f"{checkpoint.name} has no router for layer {layer}, such as {example}; its config.json "
+        f"has num_hidden_layers={entries.get('num_hidden_layers')}, counted from 0"
+    )
