@@ -3,6 +3,7 @@
 #include "bindings/workspaces.h"
 #include "sm90/matmul/launch.h"
 #include "sm90/moe/launch.h"
+#include "sm90/ragged/launch.h"
 
 namespace megamoe {
 
@@ -22,7 +23,8 @@ void export_sm90(nanobind::module_& module) {
   module.attr("configs") = nanobind::dict();
   export_moe(module);
   export_matmul(module);
-  export_workspaces(module, [] { moe::preload(), matmul::preload(); });
+  export_ragged(module);
+  export_workspaces(module, [] { moe::preload(), matmul::preload(), ragged::preload(); });
 }
 
 }  // namespace megamoe

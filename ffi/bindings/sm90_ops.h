@@ -16,9 +16,12 @@ using Op = void (*)(hw::Stream& stream, Call& call, const PeerRank* peer);
 
 void run_moe(hw::Stream& stream, Call& call, const PeerRank* peer);
 void run_matmul(hw::Stream& stream, Call& call, const PeerRank* peer);
+void run_ragged_dot(hw::Stream& stream, Call& call, const PeerRank* peer);
+void run_ragged_outer(hw::Stream& stream, Call& call, const PeerRank* peer);
 // An op's planner, its sizes, and its entry in `configs`.
 void export_moe(nanobind::module_& module);
 void export_matmul(nanobind::module_& module);
+void export_ragged(nanobind::module_& module);
 
 // The fields of jax_megamoe.runtime.configs.Config.
 nanobind::dict describe(const TileShape& config, int64_t scratch_bytes = 0);
@@ -32,6 +35,8 @@ nanobind::dict sm90_handlers() {
   nanobind::dict handlers;
   handlers["moe"] = Handler<run_moe>::get();
   handlers["matmul"] = Handler<run_matmul>::get();
+  handlers["ragged_dot"] = Handler<run_ragged_dot>::get();
+  handlers["ragged_outer"] = Handler<run_ragged_outer>::get();
   return handlers;
 }
 

@@ -16,8 +16,7 @@ std::span<const uint8_t> box_row(const hw::TensorMap& map, hw::BoxOrigin origin,
   if (uint64_t(origin.matrix) >= map.matrices || in_matrix >= map.rows || byte >= map.row_bytes) {
     return {};
   }
-  const auto* matrix =
-      static_cast<const uint8_t*>(map.data) + origin.matrix * map.rows * map.row_bytes;
+  const auto* matrix = static_cast<const uint8_t*>(map.data) + origin.matrix * map.matrix_stride();
   return {matrix + in_matrix * map.row_bytes + byte,
           std::min<size_t>(map.box_bytes, map.row_bytes - byte)};
 }
@@ -116,7 +115,7 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   for (uint64_t extent : {spec.row_bytes, spec.rows, spec.matrices}) {
     require(1 <= extent && extent <= uint64_t{1} << 32, "a tensor map has an extent of ", extent);
   }
-  for (uint64_t stride : {spec.row_bytes, spec.row_bytes * spec.rows}) {
+  for (uint64_t stride : {spec.row_bytes, spec.matrix_stride()}) {
     require(stride % 16 == 0 && stride < uint64_t{1} << 40, "a tensor map has a stride of ",
             stride);
   }

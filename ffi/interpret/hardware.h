@@ -18,7 +18,7 @@ struct WgmmaShape {
   uint64_t a, b;
   int columns;
   bool accumulates;
-  hw::Major b_major;
+  hw::Major b_major, a_major = hw::Major::kDepth;
 
   bool operator==(const WgmmaShape&) const = default;
 };
@@ -155,11 +155,12 @@ void wgmma_wait() {
 template <class T, int kValues>
 void pin(T (&)[kValues]) {}
 
-template <Dtype kA, Dtype kB, Major kMajorB = Major::kDepth, int kValues>
+template <Dtype kA, Dtype kB, Major kMajorB = Major::kDepth, Major kMajorA = Major::kDepth,
+          int kValues>
 void wgmma(Accumulator<kA> (&d)[kValues], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(kValues % 4 == 0 && kValues <= 128);
-  static_assert(kMajorB == Major::kDepth || bytes_of(kB) == 2);
-  interpret::issue_wgmma(d, {kA, kB, a, b, 2 * kValues, accumulate, kMajorB});
+  static_assert((kMajorA == Major::kDepth && kMajorB == Major::kDepth) || bytes_of(kB) == 2);
+  interpret::issue_wgmma(d, {kA, kB, a, b, 2 * kValues, accumulate, kMajorB, kMajorA});
 }
 
 template <Dtype kType, int kValues>

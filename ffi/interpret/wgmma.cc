@@ -54,16 +54,17 @@ void decode(float (*values)[kStride], const Block& block, const Observer& issuer
   }
 }
 
-void decode_transposed(float (*values)[kMaxColumns], const Block& block, const Wgmma& op) {
-  const WgmmaShape& shape = op.shape;
-  const float* table = decoding_table(shape.b_type);
+// The same for a 16-bit operand that is contiguous along its rows.
+template <int kStride>
+void decode_transposed(float (*values)[kStride], const Block& block, const Observer& issuer,
+                       uint64_t descriptor, Dtype type, int first_row, int rows) {
+  const float* table = decoding_table(type);
   for (int k = 0; k < kDepthBytes / 2; ++k) {
-    for (int column = 0; column < shape.columns; column += kPiece / 2) {
+    for (int row = 0; row < rows; row += kPiece / 2) {
       const uint8_t* piece =
-          piece_at(block, op.issuer, transposed_operand_address(shape.b, column, k));
-      for (int i = 0; i < kPiece; i += 2) {
-        values[k][column + i / 2] = table[piece[i] | piece[i + 1] << 8];
-      }
+          piece_at(block, issuer, transposed_operand_address(descriptor, first_row + row, k));
+      for (int i = 0; i < kPiece; i += 2)
+        values[k][row + i / 2] = table[piece[i] | piece[i + 1] << 8];
     }
   }
 }
@@ -135,6 +136,8 @@ void compute_product(Wgmma& op, const Warp& warp) {
   const int first_row = kElements[first_thread(warp)][0].row;
   if (op.a_registers[0]) {
     decode_registers(x.a, op, first_thread(warp));
+  } else if (shape.a_major == hw::Major::kColumns) {
+    decode_transposed(x.a, warp.block, op.issuer, shape.a, shape.a_type, first_row, kRows);
   } else {
     decode(x.a, warp.block, op.issuer, shape.a, shape.a_type, first_row, kRows);
   }
@@ -143,7 +146,7 @@ void compute_product(Wgmma& op, const Warp& warp) {
   if (shape.b_major == hw::Major::kDepth) {
     decode(x.b, warp.block, op.issuer, shape.b, shape.b_type, 0, shape.columns);
   } else {
-    decode_transposed(x.b, warp.block, op);
+    decode_transposed(x.b, warp.block, op.issuer, shape.b, shape.b_type, 0, shape.columns);
   }
   op.product = std::make_unique_for_overwrite<float[]>(kRows * shape.columns);
   multiply(x, op.product.get(), shape.columns, kDepthBytes / bytes_of(shape.a_type));

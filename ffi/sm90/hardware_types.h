@@ -36,7 +36,9 @@ struct TensorMapSpec {
   const void* data;
   uint64_t matrices, rows, row_bytes;
   uint32_t box_rows, box_bytes = kBoxBytes;
+  bool slides = false;  // Matrix i starts at row i of one array, so that the matrices overlap.
 
+  uint64_t matrix_stride() const { return slides ? row_bytes : rows * row_bytes; }
   bool swizzled() const { return box_bytes == kBoxBytes; }
 };
 
@@ -45,7 +47,7 @@ struct BoxOrigin {
   int byte, row, matrix;
 };
 
-// Which axis of B is contiguous in shared memory. Only 16-bit operands may choose the columns.
+// Which axis of an operand is contiguous in shared memory. Only 16-bit ones may choose the other.
 enum class Major { kDepth, kColumns };
 
 template <Dtype kOperand>

@@ -74,7 +74,7 @@ class Mainloop {
     if constexpr (Product::kOverlapsSteps) {
       hw::wgmma_wait<0>();
       pin(totals);
-      release(previous);
+      if (num_steps > 0) release(previous);
     }
   }
 

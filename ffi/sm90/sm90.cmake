@@ -3,9 +3,9 @@
 
 set(SM90_KERNELS ffi/sm90/matmul/launch.cu ffi/sm90/moe/formats/block_fp8.cu
                  ffi/sm90/moe/formats/floats.cu ffi/sm90/moe/formats/decoded.cu
-                 ffi/sm90/moe/formats/folded.cu)
+                 ffi/sm90/moe/formats/folded.cu ffi/sm90/ragged/launch.cu)
 set(SM90_HOST ffi/bindings/matmul_op.cc ffi/bindings/moe_op.cc ffi/bindings/sm90_ops.cc
-              ffi/bindings/workspaces.cc ffi/sm90/moe/launch.cc)
+              ffi/bindings/ragged_op.cc ffi/bindings/workspaces.cc ffi/sm90/moe/launch.cc)
 
 # A compiler named by CUDACXX wins, then the one from PyPI, then the system's.
 find_in_package(PYPI_NVCC nvidia cu13/bin/nvcc)

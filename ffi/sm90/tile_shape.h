@@ -15,7 +15,7 @@ struct TileShape {
   int stages;
   int halves = 2;        // In which the columns are loaded and multiplied; or 1.
   int cluster_size = 1;  // Two blocks take neighbouring rows, and each loads one half for both.
-  bool widens = false;   // Weights arrive as int8, and one more warpgroup widens them.
+  bool widens = false;   // Weights arrive as codes, and one more warpgroup widens them.
   bool records_timeline = false;
   bool only_by_name = false;  // It is there to be measured against the others.
 

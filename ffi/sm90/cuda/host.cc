@@ -60,7 +60,7 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const cuuint64_t extents[] = {spec.row_bytes, spec.rows, spec.matrices};
-  const cuuint64_t strides[] = {spec.row_bytes, spec.row_bytes * spec.rows};
+  const cuuint64_t strides[] = {spec.row_bytes, spec.matrix_stride()};
   const cuuint32_t box[] = {spec.box_bytes, spec.box_rows, 1}, steps[] = {1, 1, 1};
   const auto swizzle = spec.swizzled() ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   TensorMap map;

@@ -187,6 +187,10 @@ using CuteType =
                           cute::tuple<bool, uint8_t, int8_t, int32_t, cute::float_e4m3_t,
                                       cute::float_e5m2_t, cute::half_t, cute::bfloat16_t>>;
 
+template <Major kMajor>
+inline constexpr auto kCuteMajor =
+    kMajor == Major::kDepth ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
+
 DEVICE void wgmma_fence() { cute::warpgroup_arrive(); }
 DEVICE void wgmma_commit() { cute::warpgroup_commit_batch(); }
 
@@ -204,13 +208,13 @@ DEVICE void pin(T (&values)[kValues]) {
 }
 
 // d = a * b^T (+ d), for 64 rows of a and 2 * kValues rows of b, each 32 bytes deep.
-template <Dtype kA, Dtype kB, Major kMajorB = Major::kDepth, int kValues>
+template <Dtype kA, Dtype kB, Major kMajorB = Major::kDepth, Major kMajorA = Major::kDepth,
+          int kValues>
 DEVICE void wgmma(Accumulator<kA> (&d)[kValues], uint64_t a, uint64_t b, bool accumulate) {
   namespace gmma = cute::SM90::GMMA;
   using Tile = cute::Shape<cute::_64, cute::Int<2 * kValues>, cute::Int<32 / bytes_of(kA)>>;
-  constexpr auto kCuteMajor = kMajorB == Major::kDepth ? gmma::Major::K : gmma::Major::MN;
   using Op = decltype(gmma::ss_op_selector<CuteType<kA>, CuteType<kB>, Accumulator<kA>, Tile,
-                                           gmma::Major::K, kCuteMajor>());
+                                           kCuteMajor<kMajorA>, kCuteMajor<kMajorB>>());
   using Register = std::remove_extent_t<typename Op::CRegisters>;
   [&]<int... kIdx>(std::integer_sequence<int, kIdx...>) {
     Op::fma(a, b, reinterpret_cast<Register&>(d[kIdx])...,
@@ -238,8 +242,10 @@ DEVICE void wgmma_from_registers(float (&d)[kValues], const uint32_t (&a)[4], ui
 template <class T>
 using Raw = std::conditional_t<
     sizeof(T) == 16, uint4,
-    std::conditional_t<sizeof(T) == 8, uint2,
-                       std::conditional_t<sizeof(T) == 4, uint32_t, unsigned char>>>;
+    std::conditional_t<
+        sizeof(T) == 8, uint2,
+        std::conditional_t<sizeof(T) == 4, uint32_t,
+                           std::conditional_t<sizeof(T) == 2, uint16_t, unsigned char>>>>;
 
 // Reads what nothing writes during the launch.
 template <class T>

@@ -68,6 +68,7 @@ MoeProblem chunk_of(MoeProblem problem, int64_t first, int count) {
   problem.weights += first * shape.top_k;
   if (problem.x_scales) problem.x_scales += first * ceil_div(shape.hidden, kScaleBlock);
   if (problem.use_shared) problem.use_shared += first;
+  if (problem.shared_weights) problem.shared_weights += int64_t{first} * problem.shape.num_shared;
   problem.shape.num_tokens = std::min<int64_t>(count, shape.num_tokens - first);
   return problem;
 }

@@ -94,6 +94,14 @@ DEVICE float from_e8m0(uint32_t exponent) {
   return hw::bit_cast<float>(exponent << 23 | (exponent - 1 >= 254 ? 1 << 22 : 0));
 }
 
+// The scale in the low bits. Every reading is made and one is kept, which is quicker than a branch.
+DEVICE float scale_value(uint32_t bits, Dtype dtype) {
+  const float wide = hw::bit_cast<float>(bits << (dtype == Dtype::kBf16 ? 16 : 0));
+  const float half = hw::f16_to_float(bits), power = from_e8m0(bits & 0xff);
+  const float other = dtype == Dtype::kF16 ? half : wide;
+  return dtype == Dtype::kE8m0 ? power : other;
+}
+
 // A math thread's scale for its 32 weights of each step, in any of its columns.
 class ColumnScaleReader {
  public:
@@ -113,14 +121,9 @@ class ColumnScaleReader {
     return bits(staged, column) & 0xff;
   }
 
-  // Every reading is made and one is kept, which is quicker than a branch.
   template <int kColumns>
   DEVICE float value(const ColumnScales<kColumns>& staged, int column) const {
-    const uint32_t scale = bits(staged, column);
-    const float wide = hw::bit_cast<float>(scale << (dtype_ == Dtype::kBf16 ? 16 : 0));
-    const float half = hw::f16_to_float(scale), power = from_e8m0(scale & 0xff);
-    const float other = dtype_ == Dtype::kF16 ? half : wide;
-    return dtype_ == Dtype::kE8m0 ? power : other;
+    return scale_value(bits(staged, column), dtype_);
   }
 
  private:

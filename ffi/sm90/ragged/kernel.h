@@ -1,0 +1,188 @@
+// The three grouped products, in one persistent launch each. docs/ragged_dot.md has the method.
+//
+//   math warpgroups   multiply tiles and store them
+//   loader            feeds the main loop
+//   wideners          decode quantised weights
+#pragma once
+
+#include "sm90/products/unscaled.h"
+#include "sm90/ragged/decoding.h"
+#include "sm90/ragged/scales.h"
+#include "sm90/row_store.h"
+
+namespace megamoe::ragged {
+
+template <class Config>
+class Kernel {
+  using Loop = Mainloop<Config, Stage<Config>, ScaleSource<Config>>;
+  using Totals = typename Config::Totals;
+
+  static constexpr int kLoaderWarp = Config::kMathWarps, kFirstWidener = kLoaderWarp + 4;
+  static constexpr int kBoxes = Config::kColumns / kBoxSide, kBoxBytes = kBoxSide * hw::kBoxBytes;
+
+ public:
+  static constexpr int kThreads = Config::kThreads, kClusterSize = 1;
+  using Params = ragged::Params;
+  static bool blocks_meet(const Params&) { return false; }
+
+  struct Shared {
+    Stage<Config> stages[Config::kStages];
+    RowStore::Staging staging[Config::kMathWarps];
+    NarrowWeights<Config> narrow;
+    typename Loop::State loop;
+    GroupTables tables;
+  };
+
+  static DEVICE void run(const Params& params, Shared& shared) { Kernel(params, shared).run(); }
+
+ private:
+  DEVICE Kernel(const Params& params, Shared& shared)
+      : params_(params), shared_(shared), schedule_(params, shared.tables), warp_(hw::warp_idx()) {}
+
+  DEVICE void run() {
+    if (hw::thread_idx() == 0) init_barriers();
+    if (warp_ == kLoaderWarp) schedule_.fill_tables();
+    hw::sync_block();
+    if (warp_ < Config::kMathWarps) {
+      Config::become_math_warpgroup();
+      multiply_tiles();
+    } else {
+      Config::become_support_warpgroup();
+      if (warp_ == kLoaderWarp) load_tiles();
+      if constexpr (Config::kWidens) {
+        if (warp_ >= kFirstWidener) decode_tiles();
+      }
+    }
+  }
+
+  DEVICE void init_barriers() {
+    shared_.loop.init();
+    if constexpr (Config::kWidens) {
+      for (hw::Barrier& landed : shared_.narrow.landed) hw::init(landed, 1);
+    }
+    hw::fence_barrier_init();
+  }
+
+  DEVICE void multiply_tiles() {
+    Loop loop(shared_.stages, shared_.loop);
+    schedule_.for_each_tile([&](const Tile& tile) {
+      if (warp_ / 4 * kWarpgroupRows >= tile.rows) return loop.skip(tile.num_steps);
+      Totals totals;
+      with_product([&](auto product) { loop.multiply(product, totals, tile.num_steps, warp_); });
+      if (warp_ * kWarpRows < tile.rows) store(tile, totals);
+    });
+  }
+
+  template <class Body>
+  DEVICE void with_product(Body&& body) const {
+    using enum hw::Major;
+    if constexpr (!Config::kWidens) {
+      if (params_.lhs.scales) return body(BlockScaled<>{});
+    }
+    with_16_bit(params_.lhs.dtype, [&](auto type) {
+      constexpr Dtype kType = decltype(type)::value;
+      if constexpr (!Config::kWidens) {
+        if (params_.kind == Kind::kOuter) return body(Unscaled<kType, kColumns, kColumns>{});
+      }
+      constexpr int kParts = Config::kWidens ? Config::kHalves : 1;
+      if (params_.kind == Kind::kLastByLast) return body(Unscaled<kType, kDepth, kDepth, kParts>{});
+      body(Unscaled<kType, kColumns, kDepth, kParts>{});
+    });
+  }
+
+  DEVICE void store(const Tile& tile, const Totals& totals) {
+    const int row = warp_ * kWarpRows + hw::from_here_on(hw::lane_idx()) % kWarpRows;
+    const int64_t above =
+        params_.kind == Kind::kOuter ? int64_t{tile.group} * params_.lhs.width : 0;
+    const int64_t element = (above + tile.first_row + row) * params_.out_width + tile.first_column;
+    uint8_t* start = static_cast<uint8_t*>(params_.out) + element * bytes_of(params_.out_dtype);
+    RowStore rows(shared_.staging[warp_], row < tile.rows ? start : nullptr);
+    with_wide_float(params_.out_dtype, [&](auto type) {
+#pragma unroll
+      for (int half = 0; half < Config::kHalves; ++half) {
+        const int column = half * Config::kHalfColumns;
+        rows.store<decltype(type)::value>(totals[half], column,
+                                          params_.out_width - tile.first_column - column);
+      }
+    });
+  }
+
+  DEVICE void load_tiles() {
+    Loop loop(shared_.stages, shared_.loop);
+    schedule_.for_each_tile([&](const Tile& tile) {
+      const bool outer = params_.kind == Kind::kOuter;
+      const int matrix = outer ? 0 : matrix_of(params_, tile);
+      if (tile.num_steps == 0) return;
+      loop.load(tile.num_steps, {params_, tile}, [&](int step, int idx, hw::Barrier& filled) {
+        auto& stage = shared_.stages[idx];
+        hw::arrive_expecting(filled, Config::kWidens ? sizeof(stage.rows) : sizeof(stage));
+        if (!Config::kWidens && outer) return load_outer(tile, step, stage, filled);
+        hw::tma_load(stage.rows, params_.lhs_map, {step * hw::kBoxBytes, tile.first_row, 0},
+                     filled);
+        load_weights(tile, matrix, step, idx, filled);
+      });
+    });
+    hw::wait_for_copies();
+  }
+
+  DEVICE void load_weights(const Tile& tile, int matrix, int step, int idx, hw::Barrier& filled) {
+    const int bits = bits_of(params_.weights.dtype),
+              depth = step * (params_.lhs.scales ? kScaleBlock : kBoxSide);
+    const int code_bytes = kBoxSide * kBoxSide * bits / 8;
+    if constexpr (Config::kWidens)
+      hw::arrive_expecting(shared_.narrow.landed[idx], kBoxes * code_bytes);
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const BoxPlace place(params_, tile, depth, box);
+      const hw::BoxOrigin origin = {place.element * bits / 8, place.line, matrix};
+      if constexpr (Config::kWidens) {
+        hw::tma_load(shared_.narrow.bytes[idx] + box * code_bytes / 16, params_.rhs_map, origin,
+                     shared_.narrow.landed[idx]);
+      } else {
+        hw::tma_load(shared_.stages[idx].weights[0] + box * kBoxBytes, params_.rhs_map, origin,
+                     filled);
+      }
+    }
+  }
+
+  // Rows of another group must not be summed, and may hold NaN. So each box is a matrix of its own
+  // that starts at the step's first row. A short step starts above that matrix, where TMA reads
+  // zeros.
+  DEVICE void load_outer(const Tile& tile, int step, Stage<Config>& stage, hw::Barrier& filled) {
+    const int left = tile.depth - step * kBoxSide, window = tile.first_depth + step * kBoxSide;
+    const auto load = [&](uint8_t* staged, const hw::TensorMap& map, int column, int box) {
+      const hw::BoxOrigin origin = {2 * (column + box * kBoxSide),
+                                    left < kBoxSide ? left - kBoxSide : 0, window};
+      hw::tma_load(staged + box * kBoxBytes, map, origin, filled);
+    };
+#pragma unroll
+    for (int box = 0; box < Config::kMathGroups; ++box)
+      load(stage.rows[0], params_.lhs_map, tile.first_row, box);
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box)
+      load(stage.weights[0], params_.rhs_map, tile.first_column, box);
+  }
+
+  DEVICE void decode_tiles() {
+    const auto decode = [&](auto codes) {
+      with_16_bit(params_.lhs.dtype, [&](auto rows) {
+        Ring<Config::kStages> ring;
+        schedule_.for_each_tile([&](const Tile& tile) {
+          if (tile.num_steps == 0) return;
+          TileDecoder<Config, decltype(codes)::value, decltype(rows)::value>(params_, tile)
+              .run(shared_.narrow, shared_.stages, shared_.loop.stage_filled, ring);
+        });
+      });
+    };
+    const Dtype codes = params_.weights.dtype;
+    if (bits_of(codes) == 4) return with_either<Dtype::kS4, Dtype::kE2m1>(codes, decode);
+    with_either<Dtype::kS8, Dtype::kE4m3>(codes, decode);
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  Schedule<Config> schedule_;
+  int warp_;
+};
+
+}  // namespace megamoe::ragged
