@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 from benchmarks import report
 from benchmarks.harness import Comparison
-from benchmarks.hopper import gemm, layer, plan, sweep
+from benchmarks.hopper import gemm, layer, plan, ragged, sweep
 
 PARTS = {
     "layer": layer.alone,
     "formats": sweep.formats,
+    "ragged": ragged.products,
+    "training": ragged.training_step,
     "gemm": gemm.beside_cublas,
     "layer-sweep": sweep.layer,
     "gemm-sweep": sweep.gemms,

@@ -16,7 +16,7 @@ CORES = len(os.sched_getaffinity(0))
 
 _BUILD = ROOT / "build" / "hardware" / sys.implementation.cache_tag
 _PATH = f"{pathlib.Path(sys.executable).parent}:{os.environ['PATH']}:/usr/local/cuda/bin"
-_TESTS = ("tests/moe", "tests/matmul", "tests/compat", "tests/layers", "tests/runtime")
+_TESTS = [f"tests/{part}" for part in ("moe", "ragged", "matmul", "compat", "layers", "runtime")]
 _TESTS_OF_REFERENCES = ("tests/moe/test_reference.py", "tests/matmul/test_reference.py")
 _TESTS_OF_GRADIENTS = ("tests/moe/test_gradients.py",)
 _TESTS_OF_RANKS = "collectives or peers or workspace or compat or layers or transform"
@@ -54,6 +54,8 @@ def all_steps(setting: Setting) -> list[Step]:
         *_several_gpus(setting),
         _measurement("layer", 60, setting),
         _measurement("formats", 100, setting),
+        _measurement("ragged", 70, setting),
+        _measurement("training", 50, setting),
         _measurement("gemm", 45, setting),
         _measurement("layer-sweep", 55, setting),
         _measurement("gemm-sweep", 30, setting),

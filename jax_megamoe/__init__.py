@@ -2,18 +2,22 @@
 
 from jax_megamoe import compat
 from jax_megamoe.matmul import all_gather_matmul, matmul, matmul_all_reduce, matmul_reduce_scatter
-from jax_megamoe.moe.activations import GeGLU, SiTU, SwiGLU
+from jax_megamoe.moe.activations import GeGLU, ReLU2, SiTU, SwiGLU
 from jax_megamoe.moe.api import mega_moe
 from jax_megamoe.moe.experts import Experts
+from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.routing import expert_counts, load_balancing_loss, route
 from jax_megamoe.quant import QArray, dequantize, partition_specs, quantize
+from jax_megamoe.ragged.api import ragged_dot
 from jax_megamoe.runtime.workspace import PeerWorkspace
 
 __all__ = [
     "Experts",
     "GeGLU",
+    "LoRA",
     "PeerWorkspace",
     "QArray",
+    "ReLU2",
     "SiTU",
     "SwiGLU",
     "all_gather_matmul",
@@ -27,5 +31,6 @@ __all__ = [
     "mega_moe",
     "partition_specs",
     "quantize",
+    "ragged_dot",
     "route",
 ]

@@ -28,7 +28,8 @@ def one_sample(monkeypatch):
 @without_gpu
 def test_info_names_each_ops_choice_and_the_others_reasons(capsys):
     assert main(["info"]) == 0
-    moe, matmul = capsys.readouterr().out.split("\n\n")[-2:]
+    moe, ragged, matmul = capsys.readouterr().out.split("\n\n")[-3:]
+    assert ragged.startswith('ragged_dot, and every backward pass: "cpu"')
     assert moe.startswith('mega_moe with FP8 experts: "cpu"')
     assert "cuda       cannot run: it runs on cuda devices" in moe
     assert matmul.startswith('matmul, alone or with a collective: "cpu"')

@@ -60,6 +60,7 @@ class Plan:
     Attributes:
         alone, beside_peers: Where the layer is timed by itself, and where beside its peers.
         formats: Where it is timed in each format, with each of that format's variants.
+        training: Where the grouped products and a training step are timed.
         variants, schedules: Where its variants are swept, and where its band and lead.
         settings: The values of `band` and `lead` to try.
         ragged_dot_tokens: Above this, `lax.ragged_dot` is reported as left out.
@@ -71,6 +72,7 @@ class Plan:
     alone: Grid
     beside_peers: Grid
     formats: Grid
+    training: Grid
     variants: Grid
     schedules: Grid
     gemms: Sequence[Gemm]
@@ -94,6 +96,7 @@ FULL = Plan(
     alone=_EVERYTHING,
     beside_peers=_EVERYTHING,
     formats=Grid(_REAL_MODELS, _EVERYTHING.tokens),
+    training=Grid(_REAL_MODELS, (512, 4096, 16384)),
     variants=Grid(_REAL_MODELS, (8, 128, 256, 512, 1024, 2048, 8192), ROUTINGS),
     schedules=Grid(_REAL_MODELS, (8, 128, 1024, 8192)),
     gemms=(
@@ -111,6 +114,7 @@ SHORT = dataclasses.replace(
     alone=Grid(_REAL_MODELS, (1, 8, 128, 1024, 8192), ROUTINGS),
     beside_peers=Grid(("V4-Flash", "V4-Pro", "Qwen3-30B", "V3"), (32, 8192)),
     formats=Grid(("V4-Pro",), (8, 128, 8192)),
+    training=Grid(("Qwen3-30B", "V3"), (8192,)),
     variants=Grid(("V4-Pro", "Qwen3-30B"), (8, 256, 512, 2048, 8192)),
     schedules=Grid(("V4-Pro",), (128, 8192)),
     ragged_dot_tokens=1024,
@@ -123,6 +127,7 @@ REHEARSAL = Plan(
     alone=Grid(("tiny",), (1,), ("skewed",)),
     beside_peers=_TINY,
     formats=_TINY,
+    training=_TINY,
     variants=_TINY,
     schedules=_TINY,
     gemms=(Gemm("block FP8", 32, 256, 512), Gemm("bf16", 32, 128, 128)),

@@ -48,6 +48,14 @@ def scaled_grouped_layer(case: Case) -> Step:
     return _step(layer, _as_torch(case.routings), case.calls)
 
 
+def grouped_product(product: str, *operands: jax.Array) -> Step:
+    """`operands` are lhs, rhs, the result's cotangent, and the groups' sizes."""
+    lhs, rhs, dy, sizes = _as_torch(operands)
+    sides = {"forward": (lhs, rhs), "input gradient": (dy, rhs.mT), "weight gradient": (lhs.T, dy)}
+    ends = sizes.cumsum(0, dtype=torch.int32)
+    return _step(lambda a, b: torch._grouped_mm(a, b, ends).flatten(0, -2), [sides[product]], 1)
+
+
 def cublas(x: Any, copies: Sequence[Any], calls: int) -> Step:
     """`x @ w.T` for each `w` of `copies`: in bfloat16, or in FP8 with its block scales."""
     if not isinstance(x, mm.QArray):

@@ -12,6 +12,7 @@ from jax_megamoe.runtime import choice, native
 from jax_megamoe.runtime.backends import NATIVE
 
 _WHY_PASSED_OVER = {
+    "xla": "can run, but is slower",
     "reference": "can run, but is slower",
     "interpret": "can run, but only when named: it is for testing",
 }
@@ -23,7 +24,7 @@ def describe() -> Iterator[str]:
     devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     yield f"jax {jax.__version__} on {choice.default_platform()}: {devices}"
     if not choice.cuda_devices():
-        yield 'JAX sees no CUDA device. If there is a GPU: pip install "jax[cuda13]"'
+        yield "JAX sees no CUDA device. For a GPU, install the extra cuda, or cuda12 by the driver"
     yield "\nNative modules"
     for implementation in NATIVE:
         yield f"  {implementation:10} {_module_status(implementation)}"

@@ -16,6 +16,7 @@ from jax_megamoe.moe.experts import Experts
 from jax_megamoe.moe.formats import ROW_BLOCKS
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK
 from jax_megamoe.quant import quantize
+from jax_megamoe.ragged.api import ragged_dot
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 320, 256, 4, 2
 
@@ -97,6 +98,19 @@ def _matmul_sample(name: str, *formats: tuple[Any, Any] | None) -> Sample:
     return Sample(f"matmul, {name}", op, functools.partial(_product, *formats), _PRODUCT_TOLERANCE)
 
 
+def _groups() -> dict[str, Any]:
+    lhs, rhs = _normal(200, 136, seed=0), _normal(4, 136, 136, seed=1)
+    sizes = np.array([70, 0, 129, 1], np.int32)
+    return {"lhs": lhs.astype(jnp.bfloat16), "rhs": rhs.astype(jnp.bfloat16), "group_sizes": sizes}
+
+
+def _three_products(lhs: jax.Array, rhs: jax.Array, **arguments: Any) -> jax.Array:
+    """The result and both gradients, one below the other. An empty group has only zeros."""
+    y, pull_back = jax.vjp(functools.partial(ragged_dot, **arguments), lhs, rhs)
+    dlhs, drhs = pull_back(lhs[::-1])
+    return jnp.concatenate([y, dlhs, drhs[0], drhs[1] + drhs[2], drhs[3]])
+
+
 _INT8_ROWS = (jnp.int8, (1, None))
 
 SAMPLES = (
@@ -109,9 +123,11 @@ SAMPLES = (
     _matmul_sample("int8 weights", None, _INT8_ROWS),
     *(_format_sample(stored, jnp.bfloat16) for stored in (None, "fp8", "mxfp4", "int4", "int8")),
     _format_sample("mxfp4", FP8),
+    Sample("ragged_dot, with its gradients", _three_products, _groups, _PRODUCT_TOLERANCE),
 )
 
 TYPICAL = {
     "mega_moe with FP8 experts": SAMPLES[0],
+    "ragged_dot, and every backward pass": SAMPLES[-1],
     "matmul, alone or with a collective": SAMPLES[4],
 }

@@ -10,7 +10,7 @@ from jax import lax
 from jax_megamoe.matmul import cpu, kernel, reference
 from jax_megamoe.matmul.operands import Operands, Options, product_shape, result_shape, sizes
 from jax_megamoe.runtime import axes, choice
-from jax_megamoe.runtime.primitive import define_primitive
+from jax_megamoe.runtime.primitive import define_primitive, one_call_each
 from jax_megamoe.runtime.workspace import check_capacity
 
 
@@ -55,22 +55,13 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
 
 def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:
     if any(jax.tree.leaves((batched.w, batched.bias))):
-        return _one_by_one(operands, batched, options)
+        return one_call_each(lambda one: _bind(one, options), operands, batched)
     return _as_more_rows(operands, batched, options)
 
 
 def _mapped_leaves(operands: Operands, batched: Operands) -> list[jax.Array]:
     pairs = zip(jax.tree.leaves(operands), jax.tree.leaves(batched), strict=True)
     return [leaf for leaf, mapped in pairs if mapped]
-
-
-def _one_by_one(operands: Operands, batched: Operands, options: Options) -> jax.Array:
-    def call(slices: list[jax.Array]) -> jax.Array:
-        taken = iter(slices)
-        one = jax.tree.map(lambda leaf, mapped: next(taken) if mapped else leaf, operands, batched)
-        return _bind(one, options)
-
-    return lax.map(call, _mapped_leaves(operands, batched))
 
 
 def _as_more_rows(operands: Operands, batched: Operands, options: Options) -> jax.Array:

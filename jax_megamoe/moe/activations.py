@@ -1,8 +1,9 @@
-"""Gated activations. Each is a static pytree that maps `(gate, up)` to the intermediate."""
+"""Activations. Each is a static pytree that maps `(gate, up)`, or `up`, to the intermediate."""
 
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,19 @@ class SiTU:
         return capped_gate * jax.nn.sigmoid(gate) * (self.up_beta * jnp.tanh(up / self.up_beta))
 
 
-Activation = SwiGLU | GeGLU | SiTU
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class ReLU2:
+    """`relu(up) ** 2`, for experts without a gate."""
+
+    def __call__(self, up: jax.Array) -> jax.Array:
+        return jnp.square(jax.nn.relu(up))
+
+
+Activation = Callable[..., jax.Array]
+
+FUSED = (SwiGLU, GeGLU, SiTU)
+"""Those that the fused kernels compute. A subclass may compute anything, so it is not one."""
 
 
 def _check_number(activation: Activation, field: str, positive: bool = False) -> None:

@@ -3,23 +3,24 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_megamoe.moe import checks, formats, kernel
+from jax_megamoe.moe import checks, formats, primitive
 from jax_megamoe.moe.activations import Activation, SwiGLU
 from jax_megamoe.moe.experts import Experts, is_stacked
 from jax_megamoe.moe.formats import Format
-from jax_megamoe.moe.gradient import as_computed, differentiable_moe
-from jax_megamoe.moe.grouped import routed_to_all
-from jax_megamoe.moe.operands import Operands, Options, Tokens
+from jax_megamoe.moe.lora import LoRA, checked_lora, of_layer
+from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
 from jax_megamoe.moe.storage import FP8
 from jax_megamoe.quant import QArray, dequantize
 from jax_megamoe.runtime import axes as named_axes
 from jax_megamoe.runtime import choice, tuning
+from jax_megamoe.runtime.backends import NATIVE
 from jax_megamoe.runtime.workspace import PeerWorkspace, check_workspace
 
 _PLAIN_SWIGLU = SwiGLU()
@@ -39,6 +40,10 @@ def mega_moe(
     num_experts: int | None = None,
     workspace: PeerWorkspace | None = None,
     implementation: str | None = None,
+    shared_weights: Any = None,
+    lora: LoRA | None = None,
+    tensor_axis: Any = None,
+    ragged_dot: Callable[..., jax.Array] | None = None,
 ) -> jax.Array:
     """Sends each token through its experts, and sums their results by weight.
 
@@ -48,8 +53,9 @@ def mega_moe(
             one counts each time. No token is ever dropped.
         topk_weights: `[..., K]`.
         experts: This rank's experts, float or quantised.
-        activation: `SwiGLU`, `GeGLU` or `SiTU`.
-        shared: Experts that every token passes through with weight 1, the same on every rank.
+        activation: `SwiGLU`, `GeGLU` or `SiTU`, which the kernels fuse; or any function of
+            `(gate, up)` that treats rows apart. Without a gate, `ReLU2` or a function of `up`.
+        shared: Experts that every token passes through, the same on every rank.
         compute_dtype: What tokens and intermediates are rounded to. By default it is e4m3 for
             "fp8" experts, x's dtype for other quantised ones, and x's promoted with the weights'
             for float ones. Float experts are narrowed to it inside the call, so that gradients
@@ -60,8 +66,13 @@ def mega_moe(
             sharded. Sharded tokens come back sharded, replicated ones replicated.
         num_experts: The number of experts on all ranks. Given, it catches a forgotten `axis_name`.
         workspace: Lets the kernel exchange rows with its peers itself, not by XLA's collectives.
-        implementation: "cuda", "cpu", "reference" or "interpret". `None` takes the fastest that
-            supports the call.
+        implementation: "cuda", "cpu", "xla", "reference" or "interpret". `None` takes the fastest
+            that supports the call.
+        shared_weights: `[..., number of shared experts]`, in place of 1.
+        lora: Adapters on the routed experts, which are never merged.
+        tensor_axis: The mesh axis or axes over which I is split, in the shared experts too.
+            Tokens are the same along it, the result is summed over it, and `down_bias` counts once.
+        ragged_dot: A function like `lax.ragged_dot_general`, for the products. It implies "xla".
 
     Returns:
         An array of x's shape and dtype, or bfloat16 for a `QArray`.
@@ -70,18 +81,21 @@ def mega_moe(
         >>> ids, weights = mm.route(x @ router, top_k=2)
         >>> y = mm.mega_moe(x, ids, weights, mm.Experts(gate, up, down).quantize())
     """
-    choice.check_name(implementation)
-    if not isinstance(activation, Activation):
-        raise TypeError(f"activation must be SwiGLU(), GeGLU() or SiTU(), got {activation!r}")
+    implementation = checks.checked_implementation(implementation, ragged_dot)
     tokens = checks.checked_tokens(x, topk_ids, topk_weights)
     hidden = tokens.x.shape[-1]
     experts = checks.checked_experts("experts", experts, hidden)
     shared = None if shared is None else checks.checked_experts("shared", shared, hidden)
+    tokens = tokens._replace(
+        shared_weights=checks.checked_shared_weights(shared_weights, shared, tokens)
+    )
+    activation, activation_arguments = checks.checked_activation(activation, experts, shared)
     compute_dtype = checks.checked_compute_dtype(compute_dtype, experts)
-    layer = checks.checked_layer(layer, experts, shared)
+    layer, lora = checks.checked_layer(layer, experts, shared), checked_lora(lora, experts)
     axes = named_axes.as_axes(axis_name)
     num_ranks = named_axes.count_ranks(axes)
     checks.check_num_experts(num_experts, experts.num_experts, num_ranks, bool(axes))
+    tensor_axes = checks.checked_tensor_axes(tensor_axis, axes)
     if workspace is not None:
         check_workspace(workspace, "moe", axes)
 
@@ -97,28 +111,56 @@ def mega_moe(
         axes=axes,
         token_axes=tuple(axis for axis in axes if axis not in replicated),
         workspace=None if replicated else workspace,
+        ragged_dot=ragged_dot,
+        x_dtype=out_dtype,
     )
     apart = shared and formats.format_apart(shared, experts, out_dtype, compute_dtype)
-    return _run(Operands(tokens, experts, shared, layer), options, apart)
+    operands = Operands(tokens, experts, shared, layer, lora, activation_arguments)
+    return _run(operands, options, apart, tensor_axes)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _run(operands: Operands, options: Options, shared_format: Format | None) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _run(
+    operands: Operands, options: Options, shared_format: Format | None, tensor_axes: named_axes.Axes
+) -> jax.Array:
     shape = operands.tokens.x.shape
     if math.prod(shape) == 0:
         return jnp.zeros(shape, options.out_dtype)
-    operands = operands._replace(tokens=_as_rows(operands.tokens))
+    lora = operands.lora and of_layer(operands.lora, operands.layer)
+    operands = operands._replace(tokens=_as_rows(operands.tokens), lora=lora)
+    if tensor_axes:
+        operands = _as_one_part(operands, tensor_axes)
     if operands.shared is None or shared_format is None:
-        return _over_ranks(operands, options).reshape(shape)
-    return _with_shared_apart(operands, operands.shared, options, shared_format).reshape(shape)
+        y = _over_ranks(operands, options)
+    else:
+        y = _with_shared_apart(operands, operands.shared, options, shared_format)
+    return (lax.psum(y, tensor_axes) if tensor_axes else y).reshape(shape)
+
+
+def _as_one_part(operands: Operands, tensor_axes: named_axes.Axes) -> Operands:
+    """For a rank that holds part of I. Only the first such rank adds `down_bias`."""
+
+    def with_own_bias(experts: Any) -> Any:
+        if experts is None or experts.down_bias is None:
+            return experts
+        bias = jnp.where(lax.axis_index(tensor_axes) == 0, experts.down_bias, 0)
+        return dataclasses.replace(experts, down_bias=bias)
+
+    experts, shared = with_own_bias(operands.experts), with_own_bias(operands.shared)
+    return operands._replace(experts=experts, shared=shared)
 
 
 def _over_ranks(operands: Operands, options: Options) -> jax.Array:
     operands = _for_format(operands, options.format)
+    choice.check_supported(options.implementation, _refusal(operands, options))
     operands = named_axes.vary_alike(operands, also=named_axes.tracked_axes(options.axes))
-    y = differentiable_moe(operands, options)
+    y = primitive.run_moe(operands, options)
     replicated = tuple(axis for axis in options.axes if axis not in options.token_axes)
     return lax.psum(y, replicated) if replicated else y
+
+
+def _refusal(operands: Operands, options: Options) -> choice.Refusal:
+    return functools.partial(primitive.refusal, operands=operands, options=options)
 
 
 def _with_shared_apart(
@@ -126,14 +168,16 @@ def _with_shared_apart(
 ) -> jax.Array:
     """A launch has one format, so shared experts in another get a call of their own."""
     wide = dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32))
-    routed = _over_ranks(operands._replace(shared=None), wide)
-    everyone = Operands(routed_to_all(operands.tokens, shared), shared, None, operands.layer)
-    alone = Options(format, wide.activation, wide.out_dtype, wide.implementation, wide.tuning)
-    if alone.implementation not in (None, "reference"):
-        computed = jax.eval_shape(lambda o: as_computed(_for_format(o, format), format), everyone)
-        if kernel.refusal(alone.implementation, computed, alone):
-            alone = dataclasses.replace(alone, implementation="reference")
-    return (routed + _over_ranks(everyone, alone)).astype(options.out_dtype)
+    own_tokens = operands.tokens._replace(shared_weights=None)
+    routed = _over_ranks(operands._replace(tokens=own_tokens, shared=None), wide)
+
+    everyone = routed_to_all(operands.tokens, shared)
+    operands = operands._replace(tokens=everyone, experts=shared, shared=None, lora=None)
+    alone = dataclasses.replace(wide.on_one_rank(), format=format)
+    named = alone.implementation
+    if named in NATIVE and _refusal(_for_format(operands, format), alone)(named):
+        alone = dataclasses.replace(alone, implementation="reference")
+    return (routed + _over_ranks(operands, alone)).astype(options.out_dtype)
 
 
 def _as_rows(tokens: Tokens) -> Tokens:
@@ -141,19 +185,20 @@ def _as_rows(tokens: Tokens) -> Tokens:
     if tokens.ids.shape[-1] == 0:
         pad = [(0, 0)] * (tokens.ids.ndim - 1) + [(0, 1)]
         ids, weights = jnp.pad(tokens.ids, pad, constant_values=-1), jnp.pad(tokens.weights, pad)
-        tokens = Tokens(tokens.x, ids, weights)
+        tokens = tokens._replace(ids=ids, weights=weights)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]), tokens)
 
 
 def _for_format(operands: Operands, format: Format) -> Operands:
     """Widens tokens that the format does not take, and slices masters that it will narrow."""
-    tokens, experts, shared, layer = operands
+    tokens = operands.tokens
     if isinstance(tokens.x, QArray) and format.rows != FP8:
         tokens = tokens._replace(x=dequantize(tokens.x, format.results))
 
     def this_layer(stack: Any) -> Any:
         if stack is None or not is_stacked(stack) or not formats.is_converted(stack, format):
             return stack
-        return jax.tree.map(lambda leaf: leaf[layer], stack)
+        return jax.tree.map(lambda leaf: leaf[operands.layer], stack)
 
-    return Operands(tokens, this_layer(experts), this_layer(shared), layer)
+    experts, shared = this_layer(operands.experts), this_layer(operands.shared)
+    return operands._replace(tokens=tokens, experts=experts, shared=shared)

@@ -1,30 +1,57 @@
 """Checks the arguments of `mega_moe`, and brings them into the form in `operands.py`."""
 
 import dataclasses
+import functools
+import inspect
 import numbers
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_megamoe.moe import formats
-from jax_megamoe.moe.experts import BIASES, MATRICES, Experts, is_stacked
+from jax_megamoe.moe.activations import FUSED, Activation, ReLU2
+from jax_megamoe.moe.experts import BIASES, Experts, is_stacked, matrices_of
 from jax_megamoe.moe.operands import Tokens
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
-from jax_megamoe.quant import QArray, as_qarray, layout, require_whole_blocks
+from jax_megamoe.quant import QArray
 from jax_megamoe.quant.blocks import grid_shape
-from jax_megamoe.runtime.axes import require_unsharded
+from jax_megamoe.runtime import axes, choice
+from jax_megamoe.runtime.arguments import (
+    float_array,
+    float_or_quantized,
+    int32_array,
+    with_own_scales,
+)
 
-_INT32_MAX = 2**31 - 1
+
+def checked_implementation(implementation: str | None, ragged_dot: Any) -> str | None:
+    choice.check_name(implementation)
+    if ragged_dot is None:
+        return implementation
+    if not callable(ragged_dot):
+        raise TypeError(f"ragged_dot must be like lax.ragged_dot_general, got {ragged_dot!r}")
+    if implementation not in (None, "xla"):
+        raise ValueError(f'ragged_dot= implies implementation="xla", got {implementation!r}')
+    return "xla"
+
+
+def checked_tensor_axes(tensor_axis: Any, expert_axes: axes.Axes) -> axes.Axes:
+    names = axes.as_axes(tensor_axis, "tensor_axis")
+    axes.count_ranks(names, "tensor_axis")
+    if set(names) & set(expert_axes):
+        raise ValueError(f"tensor_axis and axis_name must differ, got {names} and {expert_axes}")
+    return names
 
 
 def checked_tokens(x: Any, topk_ids: Any, topk_weights: Any) -> Tokens:
     """The three per-token arguments, with their leading axes still apart."""
-    x = _float_or_quantized("x", x)
+    x = float_or_quantized("x", x)
     x = _fp8_tokens(x) if isinstance(x, QArray) else x
-    ids, weights = _ids(topk_ids), _float_array("topk_weights", topk_weights)
+    ids = int32_array("topk_ids", topk_ids, "; ids come before weights")
+    weights = float_array("topk_weights", topk_weights)
     if x.ndim == 0:
         raise ValueError("x must be [..., hidden], got a scalar")
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
@@ -38,32 +65,92 @@ def checked_tokens(x: Any, topk_ids: Any, topk_weights: Any) -> Tokens:
 def checked_experts(name: str, experts: Any, hidden: int) -> Experts:
     if not isinstance(experts, Experts):
         raise TypeError(f"{name} must be Experts(gate, up, down), got {type(experts).__name__}")
-    fields: dict[str, Any] = {
-        field: _float_or_quantized(f"{name}.{field}", getattr(experts, field)) for field in MATRICES
-    }
+    matrices = matrices_of(experts)
+    fields = {field: float_or_quantized(f"{name}.{field}", w) for field, w in matrices.items()}
+    if experts.gate is None and experts.gate_bias is not None:
+        raise ValueError(f"{name} has a gate_bias, but no gate")
     if len({isinstance(matrix, QArray) for matrix in fields.values()}) > 1:
         raise TypeError(f"{name} mixes quantised and float matrices: call {name}.quantize()")
     for field in BIASES:
         if (bias := getattr(experts, field)) is not None:
-            fields[field] = _float_array(f"{name}.{field}", bias).astype(jnp.float32)
+            fields[field] = float_array(f"{name}.{field}", bias).astype(jnp.float32)
     _check_expert_shapes(name, fields, hidden, experts.layout)
     if experts.is_quantized:
-        fields |= {field: _with_own_scales(fields[field]) for field in MATRICES}
+        fields |= {field: _as_stored(fields[field]) for field in matrices}
     return dataclasses.replace(experts, **fields)
+
+
+def checked_shared_weights(
+    weights: Any, shared: Experts | None, tokens: Tokens
+) -> jax.Array | None:
+    if weights is None:
+        return None
+    if shared is None:
+        raise ValueError("shared_weights is given, but there are no shared experts: pass shared=")
+    weights, shape = float_array("shared_weights", weights), tokens.ids.shape[:-1]
+    if weights.shape != (*shape, shared.num_experts):
+        raise ValueError(
+            f"shared_weights must be {(*shape, shared.num_experts)}, one for each token and shared "
+            f"expert, got {weights.shape}"
+        )
+    return weights.astype(jnp.float32)
+
+
+def checked_activation(
+    activation: Any, experts: Experts, shared: Experts | None
+) -> tuple[Activation, Any]:
+    """A function that `jit` can hash, and the arrays that it takes first, if any."""
+    if not callable(activation) or isinstance(activation, type):
+        raise TypeError(
+            f"activation must be SwiGLU(), GeGLU(), SiTU() or a function, got {activation!r}"
+        )
+    is_gated = experts.gate is not None
+    if shared is not None and is_gated != (shared.gate is not None):
+        raise ValueError("experts and shared have one activation, so both need a gate, or neither")
+    if type(activation) not in (FUSED if is_gated else (ReLU2,)):
+        _try_out(activation, is_gated, experts.intermediate)
+    arguments = None
+    if isinstance(activation, jax.tree_util.Partial):
+        arguments = jax.tree.map(jnp.asarray, (activation.args, activation.keywords))
+        activation = activation.func
+    is_hashable = isinstance(activation, Hashable)
+    return activation if is_hashable else functools.partial(activation), arguments
+
+
+def _try_out(activation: Activation, is_gated: bool, intermediate: int) -> None:
+    rows = jax.ShapeDtypeStruct((2, intermediate), jnp.float32)
+    takes = "(gate, up)" if is_gated else "(up) alone, as ReLU2() does: the experts have no gate"
+    try:
+        inspect.signature(activation).bind(*[rows] * (1 + is_gated))
+    except TypeError as error:
+        raise TypeError(f"activation must take {takes}; got {activation!r}") from error
+
+    def call(function: Any, *inputs: jax.Array) -> jax.Array:
+        return (function or activation)(*inputs)
+
+    with_arrays = activation if isinstance(activation, jax.tree_util.Partial) else None
+    traced, result = jax.make_jaxpr(call, return_shape=True)(with_arrays, *[rows] * (1 + is_gated))
+    if getattr(result, "shape", None) != rows.shape:
+        raise ValueError(f"activation must keep the shape {rows.shape} of its rows, got {result}")
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise ValueError(
+            "activation closes over a traced array: pass it as an argument, with "
+            "activation=jax.tree_util.Partial(function, array)"
+        )
 
 
 def checked_layer(layer: Any, experts: Experts, shared: Experts | None) -> jax.Array:
     """An index within the stack. A traced one wraps and clamps as in `dynamic_index_in_dim`."""
-    num_layers = experts.gate.shape[0] if is_stacked(experts) else None
-    if shared is not None and is_stacked(shared) and shared.gate.shape[0] != num_layers:
+    num_layers = experts.up.shape[0] if is_stacked(experts) else None
+    if shared is not None and is_stacked(shared) and shared.up.shape[0] != num_layers:
         raise ValueError(
-            f"shared is stacked over {shared.gate.shape[0]} layers and experts over "
+            f"shared is stacked over {shared.up.shape[0]} layers and experts over "
             f"{num_layers or 'none'}: stack them alike, or pass one layer's shared experts"
         )
     if num_layers is None:
         if layer is not None:
             raise ValueError(
-                f"layer needs experts stacked as [layers, E, I, H], got gate {experts.gate.shape}"
+                f"layer needs experts stacked as [layers, E, I, H], got up {experts.up.shape}"
             )
         return jnp.int32(0)
     if layer is None:
@@ -98,8 +185,8 @@ def checked_compute_dtype(compute_dtype: Any, experts: Experts) -> np.dtype | No
     for dtype in allowed:
         if compute_dtype in (dtype, dtype.name):
             return dtype
-    gate = experts.gate
-    held = f"{gate.qtype} in blocks of {gate.block_shape[-2:]}" if experts.is_quantized else "float"
+    up = experts.up
+    held = f"{up.qtype} in blocks of {up.block_shape[-2:]}" if experts.is_quantized else "float"
     raise ValueError(
         f"compute_dtype must be None or one of {', '.join(map(str, allowed))} for experts that "
         f"are {held}, got {getattr(compute_dtype, '__name__', compute_dtype)}"
@@ -107,17 +194,20 @@ def checked_compute_dtype(compute_dtype: Any, experts: Experts) -> np.dtype | No
 
 
 def _check_expert_shapes(name: str, fields: dict[str, Any], hidden: int, order: str) -> None:
-    shape = fields["gate"].shape
-    axes, step = ("E, I, H", 1) if order == "out_in" else ("E, H, I", -1)
+    first = "gate" if "gate" in fields else "up"
+    shape = fields[first].shape
+    form, step = ("E, I, H", 1) if order == "out_in" else ("E, H, I", -1)
     if len(shape) not in (3, 4) or 0 in shape:
         raise ValueError(
-            f"{name}.gate must be [{axes}] or [layers, {axes}], with no empty axis, got {shape}"
+            f"{name}.{first} must be [{form}] or [layers, {form}], with no empty axis, got {shape}"
         )
     leading, (intermediate, width) = shape[:-2], shape[-2:][::step]
     if width != hidden:
         other = "in_out" if order == "out_in" else "out_in"
         hint = f': if it is transposed, pass layout="{other}"' if intermediate == hidden else ""
-        raise ValueError(f"{name}.gate must be [{axes}] with x's H = {hidden}, got {shape}{hint}")
+        raise ValueError(
+            f"{name}.{first} must be [{form}] with x's H = {hidden}, got {shape}{hint}"
+        )
     expected = {
         "up": (intermediate, hidden)[::step],
         "down": (hidden, intermediate)[::step],
@@ -128,41 +218,9 @@ def _check_expert_shapes(name: str, fields: dict[str, Any], hidden: int, order: 
     for field, trailing in expected.items():
         if field in fields and fields[field].shape != (*leading, *trailing):
             raise ValueError(
-                f"{name}.{field} must be {(*leading, *trailing)} to go with gate {shape}, got "
+                f"{name}.{field} must be {(*leading, *trailing)} to go with {first} {shape}, got "
                 f"{fields[field].shape}"
             )
-
-
-def _ids(ids: Any) -> jax.Array:
-    """int32 ids. Wider ones are clipped first, so that none wraps around onto an expert."""
-    _require_array("topk_ids", ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"topk_ids must be integers, got {ids.dtype}; ids come before weights")
-    if ids.dtype.itemsize > 4:
-        ids = ids.clip(-1 if ids.dtype == np.int64 else 0, _INT32_MAX)
-    ids = jnp.asarray(ids)
-    require_unsharded(ids, "topk_ids")
-    return ids.astype(jnp.int32)
-
-
-def _float_or_quantized(name: str, value: Any) -> Any:
-    """A `QArray` comes back as a constant."""
-    if (q := as_qarray(value)) is None:
-        return _float_array(name, value, "or a QArray")
-    require_whole_blocks(q, name)
-    q = jax.tree.map(jnp.asarray, q)
-    require_unsharded(q, name)
-    return lax.stop_gradient(q)
-
-
-def _float_array(name: str, value: Any, otherwise: str = "") -> jax.Array:
-    _require_array(name, value)
-    value = jnp.asarray(value)
-    if value.dtype not in formats.FLOATS:
-        allowed = f"bfloat16, float16 or float32 {otherwise}".strip()
-        raise TypeError(f"{name} must be {allowed}, got {value.dtype}")
-    require_unsharded(value, name)
-    return value
 
 
 def _fp8_tokens(x: QArray) -> QArray:
@@ -178,11 +236,8 @@ def _fp8_tokens(x: QArray) -> QArray:
     return _in_float32_blocks(x, block)
 
 
-def _with_own_scales(q: QArray) -> QArray:
-    """A stack in which no scale serves two matrices, so that one can be sliced out."""
-    for axis in range(q.ndim - 2):
-        q = layout.reblocked(q, axis, 1)
-    q = layout.rebuilt(q, lambda leaf: leaf, layout.full_block(q)[-2:])
+def _as_stored(q: QArray) -> QArray:
+    q = with_own_scales(q)
     return _in_float32_blocks(q, FP8_BLOCK) if STORAGES["fp8"].holds(q) else q
 
 
@@ -190,8 +245,3 @@ def _in_float32_blocks(q: QArray, block: tuple[int | None, ...]) -> QArray:
     """For a `q` in these blocks, or with one scale for a whole axis."""
     scale = jnp.broadcast_to(q.scale.astype(jnp.float32), grid_shape(q.shape, block))
     return QArray(q.qvalue, scale, block=block)
-
-
-def _require_array(name: str, value: Any) -> None:
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
-        raise TypeError(f"{name} must be an array, got {type(value).__name__}")

@@ -16,13 +16,13 @@ LAYOUTS = ("out_in", "in_out")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Experts:
-    """The weights of E gated MLPs. A pytree.
+    """The weights of E MLPs. A pytree.
 
     The matrices are all float arrays, or all `QArray`s. Every field may lead with a further axis of
     layers, for `mega_moe(..., layer=)`.
 
     Attributes:
-        gate, up: `[E, I, H]`.
+        gate, up: `[E, I, H]`. With `gate=None`, an expert is `down(activation(up(x)))`.
         down: `[E, H, I]`.
         gate_bias, up_bias: `[E, I]`, optional.
         down_bias: `[E, H]`, optional.
@@ -67,32 +67,34 @@ class Experts:
                 f"the layout {self.layout!r}: dequantize it first to make it {format!r}"
             )
 
-        return dataclasses.replace(self, **{n: convert(n) for n in MATRICES}, layout="out_in")
+        matrices = {name: convert(name) for name in matrices_of(self)}
+        return dataclasses.replace(self, **matrices, layout="out_in")
 
     @property
     def is_quantized(self) -> bool:
         """Whether the matrices are `QArray`s."""
-        return is_quantized(self.gate)
+        return is_quantized(self.up)
 
     @property
     def num_experts(self) -> int:
-        return self.gate.shape[-3]
+        return self.up.shape[-3]
 
     @property
     def intermediate(self) -> int:
-        return self.gate.shape[-2 if self.layout == "out_in" else -1]
+        return self.up.shape[-2 if self.layout == "out_in" else -1]
 
     @property
     def hidden(self) -> int:
-        return self.gate.shape[-1 if self.layout == "out_in" else -2]
+        return self.up.shape[-1 if self.layout == "out_in" else -2]
 
 
 def is_stacked(experts: Experts) -> bool:
-    return experts.gate.ndim == 4
+    return experts.up.ndim == 4
 
 
-def matrices_of(experts: Experts) -> list[Any]:
-    return [getattr(experts, name) for name in MATRICES]
+def matrices_of(experts: Experts) -> dict[str, Any]:
+    names = MATRICES[1:] if experts.gate is None else MATRICES
+    return {name: getattr(experts, name) for name in names}
 
 
 def fields_of(experts: Experts) -> dict[str, Any]:

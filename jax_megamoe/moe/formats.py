@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.moe.experts import MATRICES, Experts, matrices_of
+from jax_megamoe.moe.experts import Experts, matrices_of
 from jax_megamoe.moe.storage import FP8, INT8, STORAGES, storage_of
-from jax_megamoe.quant import QArray, dequantize, quantize
-from jax_megamoe.quant.formats import QType, widened
+from jax_megamoe.quant import QArray, quantize
+from jax_megamoe.quant.formats import QType
+from jax_megamoe.runtime.arguments import FLOATS, promoted
 from jax_megamoe.runtime.weights import SCALE_BLOCK
 
-FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 ROW_BLOCKS = {FP8: (1, SCALE_BLOCK), INT8: (1, SCALE_BLOCK)}
 """The channels that share a scale in 8-bit rows."""
 
@@ -44,11 +44,11 @@ def format_of(experts: Experts, x_dtype: np.dtype, compute_dtype: np.dtype | Non
         storage = _storage(experts)
         candidates = (compute_dtype, STORAGES[storage].default_rows if storage else None, x_dtype)
         rows = next(dtype for dtype in candidates if dtype is not None)
-        return Format(experts.gate.qtype, rows, experts.layout)
+        return Format(experts.up.qtype, rows, experts.layout)
     if compute_dtype == FP8:
         return Format(FP8, FP8)
-    stored = _promoted(*(matrix.dtype for matrix in matrices_of(experts)))
-    rows = _promoted(x_dtype, stored) if compute_dtype is None else compute_dtype
+    stored = promoted(*(matrix.dtype for matrix in matrices_of(experts).values()))
+    rows = promoted(x_dtype, stored) if compute_dtype is None else compute_dtype
     return Format(stored if rows == jnp.float32 else rows, rows, experts.layout)
 
 
@@ -73,7 +73,7 @@ def is_converted(experts: Experts, format: Format) -> bool:
     """Whether these are float masters that the call has to narrow."""
     if experts.is_quantized or format.rows == jnp.float32:
         return False
-    return any(matrix.dtype != format.weights for matrix in matrices_of(experts))
+    return any(matrix.dtype != format.weights for matrix in matrices_of(experts).values())
 
 
 def converted(experts: Experts, format: Format) -> Experts:
@@ -82,7 +82,7 @@ def converted(experts: Experts, format: Format) -> Experts:
     if format.weights == FP8:
         return experts.quantize("fp8")
     # The barrier keeps XLA:GPU from deleting the rounding where the reference widens it again.
-    narrow = {name: getattr(experts, name).astype(format.weights) for name in MATRICES}
+    narrow = {name: w.astype(format.weights) for name, w in matrices_of(experts).items()}
     return dataclasses.replace(experts, **jax.lax.optimization_barrier(narrow))
 
 
@@ -97,19 +97,14 @@ def narrowed(x: Any, format: Format) -> Any:
     return x.astype(format.rows) if format.rows in FLOATS[:2] else x
 
 
-def rounded(rows: jax.Array | QArray, dtype: np.dtype) -> jax.Array:
-    """The float32 values of `rows`, once they have been stored as `dtype`."""
-    if isinstance(rows, QArray):
-        return dequantize(rows)
-    if dtype in ROW_BLOCKS:
-        return dequantize(quantize(rows, dtype, ROW_BLOCKS[dtype]))
-    return widened(widened(rows).astype(dtype))
+def as_rows(values: jax.Array | QArray, dtype: np.dtype) -> jax.Array | QArray:
+    """Rounded to `dtype`, with scales if that has 8 bits."""
+    if isinstance(values, QArray):
+        return values
+    return (
+        quantize(values, dtype, ROW_BLOCKS[dtype]) if dtype in ROW_BLOCKS else values.astype(dtype)
+    )
 
 
 def _storage(experts: Experts) -> str | None:
-    return storage_of(*matrices_of(experts)) if experts.layout == "out_in" else None
-
-
-def _promoted(*dtypes: np.dtype) -> np.dtype:
-    """As JAX promotes floats, whatever its promotion mode."""
-    return dtypes[0] if len(set(dtypes)) == 1 else np.dtype(jnp.float32)
+    return storage_of(*matrices_of(experts).values()) if experts.layout == "out_in" else None

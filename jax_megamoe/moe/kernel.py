@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from jax_megamoe.moe.activations import Activation, GeGLU, SiTU, SwiGLU
+from jax_megamoe.moe.activations import FUSED
 from jax_megamoe.moe.experts import Experts, fields_of
 from jax_megamoe.moe.operands import Operands, Options
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import kernel_call, native
 from jax_megamoe.runtime.configs import Config
-from jax_megamoe.runtime.kernel_call import KernelCall
+from jax_megamoe.runtime.kernel_call import KernelCall, Refused
 from jax_megamoe.runtime.weights import weight_operands
 
 
@@ -43,7 +43,9 @@ def _misfit(mean_rows: float, config: Config) -> tuple[bool, int]:
 def _call(
     implementation: str, operands: Operands, options: Options, timeline_events: int = 0
 ) -> KernelCall:
-    x, ids, weights, use_shared = operands.tokens
+    if operands.lora is not None or type(options.activation) not in FUSED:
+        raise Refused("it fuses no adapters, and no activation but SwiGLU, GeGLU and SiTU")
+    x, ids, weights, use_shared, shared_weights = operands.tokens
     inputs = {"x": x.qvalue, "x.scale": x.scale} if isinstance(x, QArray) else {"x": x}
     inputs |= {"topk_ids": ids, "topk_weights": weights, "layer": operands.layer}
     inputs |= _stack("", operands.experts)
@@ -51,6 +53,8 @@ def _call(
         inputs |= _stack("shared.", operands.shared)
     if use_shared is not None:
         inputs["use_shared"] = use_shared
+    if shared_weights is not None:
+        inputs["shared_weights"] = shared_weights
     results = {"y": jax.ShapeDtypeStruct(x.shape, options.out_dtype)}
     if timeline_events:
         shape = native.load(implementation).timeline_shape(timeline_events)
@@ -76,8 +80,7 @@ def _stack(prefix: str, experts: Experts) -> dict[str, jax.Array]:
     return operands
 
 
-def _activation_attributes(activation: Activation) -> dict[str, Any]:
-    kind = next(cls for cls in (SwiGLU, GeGLU, SiTU) if isinstance(activation, cls))
-    fields = {field.name: getattr(activation, field.name) for field in dataclasses.fields(kind)}
+def _activation_attributes(activation: Any) -> dict[str, Any]:
+    fields = dataclasses.asdict(activation)
     no_limit_as_infinity = {name: math.inf if v is None else v for name, v in fields.items()}
-    return no_limit_as_infinity | {"activation": kind.__name__}
+    return no_limit_as_infinity | {"activation": type(activation).__name__}

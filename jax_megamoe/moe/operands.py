@@ -1,15 +1,18 @@
 """A checked call of the layer, in the one form that everything below `mega_moe` takes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import Experts
-from jax_megamoe.moe.formats import Format
+from jax_megamoe.moe.formats import Format, converted
+from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.quant import QArray
-from jax_megamoe.runtime.axes import Axes
+from jax_megamoe.runtime.axes import Axes, vary_alike
 from jax_megamoe.runtime.tuning import Tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace
 
@@ -21,6 +24,7 @@ class Tokens(NamedTuple):
     ids: jax.Array  # int32 [T, K]
     weights: jax.Array  # float32 [T, K]
     use_shared: jax.Array | None = None  # bool [T]; `None` is every token
+    shared_weights: jax.Array | None = None  # float32 [T, shared experts]; `None` is 1
 
 
 class Operands(NamedTuple):
@@ -30,6 +34,8 @@ class Operands(NamedTuple):
     experts: Experts
     shared: Experts | None
     layer: jax.Array  # int32 [], within the stack
+    lora: LoRA | None = None
+    activation_arguments: Any = None  # The `(args, keywords)` of a `jax.tree_util.Partial`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Options:
         format: Of the routed and the shared experts alike.
         axes: The axes over which the experts are sharded.
         token_axes: Those of `axes` over which the tokens are sharded too.
+        ragged_dot: The caller's own `lax.ragged_dot_general`.
+        x_dtype: What the caller's x counts as. Beside 8-bit rows, gradients multiply in it.
     """
 
     format: Format
@@ -50,3 +58,28 @@ class Options:
     axes: Axes = ()
     token_axes: Axes = ()
     workspace: PeerWorkspace | None = None
+    ragged_dot: Callable[..., jax.Array] | None = None
+    x_dtype: Any = jnp.bfloat16
+
+    def on_one_rank(self, spread: int = 1) -> "Options":
+        """For tokens whose ids fall on the experts of `spread` ranks."""
+        tuning = dataclasses.replace(self.tuning, spread=spread)
+        return dataclasses.replace(self, axes=(), token_axes=(), workspace=None, tuning=tuning)
+
+
+def routed_to_all(tokens: Tokens, shared: Experts) -> Tokens:
+    """The routing that sends tokens through each shared expert."""
+    shape = (len(tokens.ids), shared.num_experts)
+    ids = jnp.broadcast_to(jnp.arange(shared.num_experts, dtype=jnp.int32), shape)
+    if tokens.use_shared is not None:
+        ids = jnp.where(tokens.use_shared[:, None], ids, -1)
+    weights = (
+        jnp.ones(shape, jnp.float32) if tokens.shared_weights is None else tokens.shared_weights
+    )
+    return vary_alike(Tokens(tokens.x, ids, weights))
+
+
+def as_computed(operands: Operands, format: Format) -> Operands:
+    """With float masters narrowed to the format."""
+    shared = operands.shared and converted(operands.shared, format)
+    return operands._replace(experts=converted(operands.experts, format), shared=shared)

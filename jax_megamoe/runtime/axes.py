@@ -11,22 +11,22 @@ Axes = tuple[Hashable, ...]
 Tree = TypeVar("Tree")
 
 
-def as_axes(axis_name: Any) -> Axes:
+def as_axes(axis_name: Any, argument: str = "axis_name") -> Axes:
     """`None`, one name or a sequence of names, as a tuple."""
     if axis_name is None:
         return ()
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if len(set(axes)) != len(axes):
-        raise ValueError(f"axis_name must not name an axis twice, got {axis_name!r}")
+        raise ValueError(f"{argument} must not name an axis twice, got {axis_name!r}")
     return axes
 
 
-def count_ranks(axes: Axes) -> int:
+def count_ranks(axes: Axes, argument: str = "axis_name") -> int:
     try:
         return lax.axis_size(axes) if axes else 1
     except NameError as error:
         raise ValueError(
-            f"axis_name={axes if len(axes) > 1 else axes[0]!r} is not bound here: make the call "
+            f"{argument}={axes if len(axes) > 1 else axes[0]!r} is not bound here: make the call "
             "inside jax.shard_map, over a mesh that has this axis"
         ) from error
 
@@ -40,6 +40,11 @@ def varying_axes(tree: Any) -> frozenset[Hashable]:
 def tracked_axes(axes: Axes) -> Axes:
     """Those of `axes` for which JAX knows what varies: no `vmap` axis, none with check_vma off."""
     return tuple(axis for axis in axes if axis in varying_axes(lax.axis_index(axis)))
+
+
+def are_mesh_axes(axes: Axes) -> bool:
+    """As against axes that `vmap` names."""
+    return set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def vary_alike(tree: Tree, also: Iterable[Hashable] = ()) -> Tree:
@@ -60,6 +65,10 @@ def require_unsharded(tree: Any, name: str) -> None:
     """Refuses an operand whose type says that it is sharded, since a kernel sees one device."""
     for leaf in jax.tree.leaves(tree):
         spec = jax.typeof(leaf).sharding.spec
+        if unreduced := spec.unreduced | jax.typeof(leaf).manual_axis_type.unreduced:
+            raise ValueError(
+                f"{name} is an unreduced sum over {sorted(unreduced)}: finish that sum first"
+            )
         if any(entry is not None for entry in spec):
             raise ValueError(
                 f"{name} is sharded as {spec}: make the call inside jax.shard_map, over all the "

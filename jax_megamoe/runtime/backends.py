@@ -31,6 +31,7 @@ BACKENDS = {
     for backend in (
         Backend("cuda", "cuda", compute_capability="9.0", reaches_peers=True, takes_tuning=True),
         Backend("cpu", "cpu"),
+        Backend("xla", None),
         Backend("reference", None),
         Backend("interpret", "cpu", by_default=False, reaches_peers=True, takes_tuning=True),
     )

@@ -1,8 +1,8 @@
 """Chooses the implementation of a call, once its platform is known."""
 
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NoReturn
 
 import jax
 
@@ -14,6 +14,19 @@ IMPLEMENTATIONS = tuple(BACKENDS)
 Refusal = Callable[[str], str | None]
 """Given a native implementation, says why it does not support a call, or `None` if it does."""
 
+_warned_of: set[Hashable] = set()
+
+
+class CannotRun(NotImplementedError):
+    """A named implementation does not take a call, or does not run on this machine."""
+
+    def __init__(self, implementation: str, reason: str) -> None:
+        super().__init__(implementation, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f'implementation="{self.args[0]}" cannot run: {self.reason}'
+
 
 def check_name(implementation: str | None) -> None:
     if implementation is not None and implementation not in IMPLEMENTATIONS:
@@ -24,24 +37,39 @@ def check_name(implementation: str | None) -> None:
 
 def check_supported(implementation: str | None, refusal: Refusal) -> None:
     """Raises at trace time if a named implementation could not run this call on any machine."""
-    if implementation in NATIVE:
-        _raise_if(implementation, refusal(implementation))
+    if implementation in NATIVE and (reason := refusal(implementation)):
+        refuse(implementation, reason)
 
 
 def choose(op: str, requested: str | None, platform: str, refusal: Refusal) -> str:
-    """The implementation that runs `op` on `platform`: `requested`, or the fastest that can."""
+    """The native implementation that runs `op` on `platform`, or else "reference"."""
+    chosen, reason = find_kernel(requested, platform, refusal)
+    if reason and requested:
+        refuse(requested, reason)
+    if reason and platform == "cuda":
+        warn_of_slow_path(op, platform, reason)
+    return chosen or "reference"
+
+
+def find_kernel(
+    requested: str | None, platform: str, refusal: Refusal
+) -> tuple[str | None, str | None]:
+    """The native implementation that takes a call, or else why the candidate does not.
+
+    Neither, if `requested` is not a native one. Raises if this machine cannot run it at all.
+    """
     if requested is not None:
-        if requested in NATIVE:
-            _raise_if(requested, why_not_here(requested, platform) or refusal(requested))
-        return requested
+        if requested not in NATIVE:
+            return None, None
+        if reason := why_not_here(requested, platform):
+            refuse(requested, reason)
+        reason = refusal(requested)
+        return (None if reason else requested), reason
     for name, backend in BACKENDS.items():
-        if backend.platform != platform or not backend.by_default:
-            continue
-        if (reason := why_not_here(name, platform) or refusal(name)) is None:
-            return name
-        if platform != "cpu":
-            _warn_once(f"{op} falls back to its slow reference on this GPU: {reason}")
-    return "reference"
+        if backend.platform == platform and backend.by_default:
+            reason = why_not_here(name, platform) or refusal(name)
+            return (None if reason else name), reason
+    return None, f"there is no kernel for {platform}"
 
 
 def why_not_here(implementation: str, platform: str) -> str | None:
@@ -55,7 +83,9 @@ def why_not_here(implementation: str, platform: str) -> str | None:
 
 def default_platform() -> str:
     """The platform of JAX's default device, named as at lowering."""
-    return "cuda" if jax.default_backend() == "gpu" and cuda_devices() else jax.default_backend()
+    if jax.default_backend() == "gpu":
+        return "cuda" if cuda_devices() else "rocm"
+    return jax.default_backend()
 
 
 def cuda_devices() -> list[jax.Device]:
@@ -76,15 +106,22 @@ def _why_not_these_gpus(backend: Backend) -> str | None:
             )
         built, driver = module.runtime_version // 1000, module.driver_version() // 1000
         if driver < built:
-            return f"it was built with CUDA {built}, and the driver supports only CUDA {driver}"
+            return (
+                f"it was built with CUDA {built}, and the driver supports only CUDA {driver}: "
+                f"build it again with CUDACXX set to an nvcc {driver}, 12.8 at the least"
+            )
     return None
 
 
-def _raise_if(implementation: str, reason: str | None) -> None:
-    if reason:
-        raise NotImplementedError(f'implementation="{implementation}" cannot run: {reason}')
+def refuse(implementation: str, reason: str) -> NoReturn:
+    raise CannotRun(implementation, reason)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def warn_of_slow_path(op: str, platform: str, reason: str) -> None:
+    warn_once((op, platform), f"{op} falls back to its slow reference on {platform}: {reason}")
+
+
+def warn_once(topic: Hashable, message: str) -> None:
+    if topic not in _warned_of:
+        _warned_of.add(topic)
+        warnings.warn(message, stacklevel=2)

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_megamoe.runtime import axes
+from jax_megamoe.runtime.derivatives import Derivative
 
 
 def define_primitive(
@@ -18,6 +19,7 @@ def define_primitive(
     lower: Callable[[Any, Any, str], jax.Array],
     batch: Callable[[Any, Any, Any], jax.Array],
     replicated: Callable[[Any], axes.Axes] = lambda options: (),
+    derivative: Derivative | None = None,
 ) -> Callable[[Any, Any], jax.Array]:
     """Defines a primitive with one result, and returns `bind(operands, options)`.
 
@@ -29,8 +31,11 @@ def define_primitive(
         batch: `(operands, batched, options)` computes the result with a leading `vmap` axis.
             `batched` has the structure of `operands`, and says which leaves lead with that axis.
         replicated: `(options)` gives the mesh axes over which all ranks get the same result.
+        derivative: With one, JAX can differentiate the primitive itself.
     """
     primitive = Primitive(name)
+    if derivative is not None:
+        derivative.register(primitive)
 
     def bind(operands: Any, options: Hashable) -> jax.Array:
         leaves, tree = jax.tree.flatten(axes.vary_alike(operands))
@@ -60,7 +65,7 @@ def define_primitive(
     def lower_for(platform: str, *leaves: jax.Array, tree: Any, options: Hashable) -> jax.Array:
         return lower(tree.unflatten(leaves), options, platform)
 
-    for platform in ("cpu", "cuda", None):
+    for platform in ("cpu", "cuda", "rocm", "tpu", None):
         rule = mlir.lower_fun(functools.partial(lower_for, platform or "another platform"), False)
         mlir.register_lowering(primitive, rule, platform=platform)
 
@@ -72,3 +77,14 @@ def define_primitive(
 
     batching.primitive_batchers[primitive] = map_over
     return bind
+
+
+def one_call_each(call: Callable[[Any], jax.Array], operands: Any, batched: Any) -> jax.Array:
+    """The batching rule of last resort: a loop over the mapped axis."""
+    pairs = zip(jax.tree.leaves(operands), jax.tree.leaves(batched), strict=True)
+
+    def step(slices: list[jax.Array]) -> jax.Array:
+        taken = iter(slices)
+        return call(jax.tree.map(lambda leaf, m: next(taken) if m else leaf, operands, batched))
+
+    return jax.lax.map(step, [leaf for leaf, mapped in pairs if mapped])

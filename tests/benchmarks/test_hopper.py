@@ -74,7 +74,9 @@ def test_a_machine_without_the_kernel_is_refused_before_any_weight_is_made():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("part", ["formats", "gemm", "layer-sweep", "gemm-sweep"])
+@pytest.mark.parametrize(
+    "part", ["formats", "ragged", "training", "gemm", "layer-sweep", "gemm-sweep"]
+)
 def test_the_other_parts_rehearse(tmp_path, part):
     assert measure.main([part, str(tmp_path / "part.json"), "--rehearse"]) == 0
 

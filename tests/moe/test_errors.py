@@ -66,7 +66,37 @@ BAD_CALLS = [
     (lambda: {"experts": stack([floats()] * 2)}, ValueError, "pass layer="),
     (lambda: {"experts": stack([floats()] * 2), "layer": 2}, ValueError, "2 layers, got 2"),
     (lambda: {"experts": stack([floats()] * 2), "layer": 0.0}, TypeError, "one integer"),
-    (lambda: {"activation": jax.nn.silu}, TypeError, "activation must be SwiGLU"),
+    (lambda: {"activation": jax.nn.silu}, TypeError, r"activation must take \(gate, up\)"),
+    (lambda: {"activation": mm.SwiGLU}, TypeError, r"activation must be SwiGLU\(\)"),
+    (lambda: {"activation": lambda g, u: (g * u).sum(1)}, ValueError, "must keep the shape"),
+    (lambda: {"experts": experts_with(gate=None)}, TypeError, r"take \(up\) alone, as ReLU2"),
+    (
+        lambda: {"experts": experts_with(gate=None, gate_bias=np.ones((8, 128)))},
+        ValueError,
+        "a gate_bias, but no gate",
+    ),
+    (lambda: {"shared": experts_with(gate=None)}, ValueError, "both need a gate, or neither"),
+    (lambda: {"shared_weights": np.ones((24, 1))}, ValueError, "there are no shared experts"),
+    (
+        lambda: {"shared": floats(), "shared_weights": np.ones(24)},
+        ValueError,
+        r"shared_weights must be \(24, 8\)",
+    ),
+    (lambda: {"lora": (1, 2)}, TypeError, "lora must be LoRA"),
+    (lambda: {"lora": mm.LoRA(up=np.ones(3))}, TypeError, "lora.up must be a pair"),
+    (
+        lambda: {"lora": mm.LoRA(down=(np.ones((8, 4, 256)), np.ones((8, 128, 4))))},
+        ValueError,
+        r"lora.down must be \(\[8, r, 128\], \[8, 256, r\]\)",
+    ),
+    (lambda: {"lora": mm.LoRA(scale=jnp.ones(()))}, TypeError, "scale must be a finite Python"),
+    (lambda: {"tensor_axis": "tp"}, ValueError, "tensor_axis='tp' is not bound"),
+    (lambda: {"ragged_dot": "tokamax"}, TypeError, "ragged_dot must be like"),
+    (
+        lambda: {"ragged_dot": max, "implementation": "cpu"},
+        ValueError,
+        'implies implementation="xla"',
+    ),
     (lambda: {"activation": mm.SwiGLU(limit=-1)}, ValueError, "limit must be finite and above 0"),
     (lambda: {"activation": mm.SiTU(jnp.ones(()))}, TypeError, "gate_beta must be a Python number"),
     (lambda: {"compute_dtype": jnp.int32}, ValueError, "compute_dtype must be None or"),
@@ -96,6 +126,22 @@ def test_forward_mode_raises():
         jax.jvp(lambda x: mm.mega_moe(x, *others), (x,), (x,))
 
 
+def test_second_derivatives_raise():
+    x, *others = random_case(dtype=np.float32).args
+    slope = jax.grad(lambda x: (mm.mega_moe(x, *others) ** 2).sum())
+    for second in (jax.grad(lambda x: slope(x).sum()), lambda x: jax.jvp(slope, (x,), (x,))):
+        with pytest.raises(NotImplementedError, match="second derivatives are not supported"):
+            jax.eval_shape(second, x)
+
+
+def test_an_activation_may_not_close_over_a_traced_array():
+    def layer(alpha):
+        return mm.mega_moe(*random_case().args, activation=lambda gate, up: alpha * gate * up)
+
+    with pytest.raises(ValueError, match=r"closes over a traced array.*Partial"):
+        jax.eval_shape(layer, 1.0)
+
+
 LIMITS = {
     "tokens": 1 << 24,
     "hidden": 1 << 16,
@@ -113,21 +159,21 @@ def test_the_limits_are_those_of_the_manual(name):
     at_limit = dict.fromkeys(LIMITS, 64) | {"top_k": 1, "shared experts": 1, name: limit}
     beyond = at_limit | {name: limit + (64 if limit == 1 << 16 else 1)}
 
-    def trace(tokens, hidden, top_k, experts, intermediate, shared, shared_intermediate):
+    def why_not_fused(tokens, hidden, top_k, experts, intermediate, shared, shared_intermediate):
         def make(count, width):
             gate = jnp.zeros((count, width, hidden))
             return mm.Experts(gate, gate, gate.mT).quantize()
 
-        def call():
+        def operands():
             x, ids = jnp.zeros((tokens, hidden)), jnp.zeros((tokens, top_k), int)
             routed, others = make(experts, intermediate), make(shared, shared_intermediate)
-            return mm.mega_moe(x, ids, ids * 1.0, routed, shared=others, implementation="cpu")
+            return Operands(Tokens(x, ids, ids * 1.0), routed, others, jnp.int32(0))
 
-        return jax.eval_shape(call)
+        options = Options(FP8_FORMAT, mm.SwiGLU(), jnp.bfloat16, "cpu", tuning.current())
+        return kernel.refusal("cpu", jax.eval_shape(operands), options)
 
-    assert trace(*at_limit.values()).shape == (at_limit["tokens"], at_limit["hidden"])
-    with pytest.raises(NotImplementedError, match=f"at most {limit} for {name}"):
-        trace(*beyond.values())
+    assert why_not_fused(*at_limit.values()) is None
+    assert f"at most {limit} for {name}" in why_not_fused(*beyond.values())
 
 
 def test_sharded_operands_outside_shard_map():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,17 @@ def test_matches_the_oracle_whatever_the_batch(implementation, form):
         tolerance.assert_tokens_close(y, exact, (worst, worst))
 
 
+@in_every_format(["cpu", "xla", *SM90], quick=1)
+def test_the_composed_path_rounds_as_the_fused_one_does(implementation, form):
+    case = demanding(form, 24)
+    run = functools.partial(case.run, implementation, activation=lambda *a: case.activation(*a))
+    if implementation in ("interpret", "cuda") and form == FORMS["mxfp4 by e4m3"]:
+        with pytest.raises(NotImplementedError, match="no kernel for float4_e2m1fn weights by"):
+            run()
+    else:
+        case.check(run(), implementation)
+
+
 @in_every_format(SM90, quick=4)
 def test_peers_give_the_bits_of_one_rank(implementation, form):
     case, mesh = demanding(form, 48), make_mesh(implementation, (4,), ("ep",))
@@ -56,7 +68,7 @@ def test_ranks_over_collectives(implementation, form):
     case.check(y, implementation, partial_sums=4)
 
 
-@in_every_format(["reference"], quick=4)
+@in_every_format([*ALL, "xla"], quick=1)
 def test_gradients_go_straight_through(implementation, form):
     case = demanding(form, 24)
     dy = np.random.default_rng(1).standard_normal(case.x.shape).astype(BF16).astype(F32)
@@ -66,7 +78,8 @@ def test_gradients_go_straight_through(implementation, form):
         return (mm.mega_moe(x, case.ids, weights, experts, shared=shared, **options) * dy).sum()
 
     gradient = jax.jit(jax.grad(loss, (0, 1, 2, 3), allow_int=True))
-    case.check_gradients(gradient(case.x, case.weights, case.experts, case.shared), dy, "cpu")
+    actual = gradient(case.x, case.weights, case.experts, case.shared)
+    case.check_gradients(actual, dy, implementation)
 
 
 @pytest.mark.parametrize("name", [name for name, form in FORMS.items() if not form.on_hopper])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
+from support import tolerance
 from support.bounded import Bounded
 from support.implementations import ALL, PLATFORMS, SM90, make_mesh
 from support.moe_cases import (
@@ -50,10 +51,6 @@ def gradients(layer, case):
     return jax.jit(gradient)(*case.args, case.shared)
 
 
-def platform_of(implementation):
-    return "cuda" if implementation == "cuda" else "cpu"
-
-
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_oracle_agrees_with_autodiff_of_a_dense_formula(activation):
     def dense(x, ids, weights, experts, shared):
@@ -74,14 +71,15 @@ def test_the_oracle_agrees_with_autodiff_of_a_dense_formula(activation):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_reference(platform, compute_dtype, activation):
     case = masters(activation=activation, compute_dtype=compute_dtype)
-    case.check_gradients(gradients(layer_of(case, implementation="reference"), case), DY, platform)
+    actual = gradients(layer_of(case, implementation="reference"), case)
+    case.check_gradients(actual, DY, tolerance.reference_on(platform))
 
 
 @pytest.mark.parametrize("implementation", ALL[1:])
 def test_gradients_reach_master_weights_through_fp8(implementation):
     case = masters(compute_dtype=FP8)
     actual = gradients(layer_of(case, implementation=implementation), case)
-    case.check_gradients(actual, DY, platform_of(implementation))
+    case.check_gradients(actual, DY, implementation)
 
 
 @on_each_platform
@@ -147,7 +145,7 @@ def test_fp8_on_both_paths_with_remat(implementation, with_workspace):
         y = np.asarray(layer()(*case.args, case.shared))
         actual = to_numpy(gradients(layer(body=squared), case))
     case.check(y, implementation, partial_sums=0 if with_workspace else 4)
-    case.check_gradients(actual, 2 * y * DY, platform_of(implementation))
+    case.check_gradients(actual, 2 * y * DY, implementation)
 
 
 @on_each_platform

@@ -60,7 +60,7 @@ def test_one_wrong_element_fails_in_a_token_so_wide_that_its_norm_hides_it():
 
 @functools.cache
 def unrounded_gradients():
-    case = random_case(24, 128, 64, dtype=np.float32)
+    case = random_case(2000, 128, 64, dtype=np.float32)  # Enough weights for a bias to show.
     case = case.but(experts=float_experts(8, 128, 64, bias=True), compute_dtype=jnp.float8_e4m3fn)
     dy = np.random.default_rng(1).standard_normal(case.x.shape, np.float32)
 
@@ -77,6 +77,6 @@ def test_each_wrong_gradient_fails(error):
         dx, dweights, dexperts, _ = case.expected_gradients(Bounded.exactly(dy), platform)
         expected = [dx, dweights, *dexperts.values()]
         for actual, wanted in zip(jax.tree.leaves(gradients), expected, strict=True):
-            tolerance.assert_elements_within(rounded(actual), wanted)
-            with pytest.raises(AssertionError, match="out of bounds"):
-                tolerance.assert_elements_within(error(actual), wanted)
+            tolerance.assert_gradient_within(rounded(actual), wanted)
+            with pytest.raises(AssertionError, match=r"out of bounds|biased"):
+                tolerance.assert_gradient_within(error(actual), wanted)

@@ -11,9 +11,11 @@ import pytest
 from jax import lax
 from support.implementations import ALL, NATIVE
 from support.moe_cases import float_experts, fp8_experts, random_case, stack
+from support.moe_formats import FORMS
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
+from jax_megamoe.runtime import choice
 
 everywhere = pytest.mark.parametrize("implementation", ALL)
 
@@ -144,15 +146,39 @@ def test_the_platform_is_settled_at_lowering(platform, target):
     assert f"@jax_megamoe_{target}" in text
 
 
-def test_other_platforms_get_the_reference():
-    assert "custom_call" not in lowered("tpu", mm.mega_moe, *random_case().args)
+def training_step(x, ids, weights, experts, **options):
+    def loss(x, weights, experts):
+        return (mm.mega_moe(x, ids, weights, experts, **options).astype(jnp.float32) ** 2).sum()
+
+    return jax.grad(loss, (0, 1, 2), allow_int=True)(x, weights, experts)[
+        : 3 - experts.is_quantized
+    ]
 
 
-def test_falling_back_on_a_gpu_warns_once_with_the_reason():
-    with pytest.warns(UserWarning, match="hidden in multiples of 64, got 100"):
-        lowered("cuda", mm.mega_moe, *random_case(hidden=100).args)
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_other_accelerators_get_xlas_grouped_products(platform):
     with warnings.catch_warnings(action="error"):
-        assert "custom_call" not in lowered("cuda", mm.mega_moe, *random_case(3, hidden=100).args)
+        jaxpr = lowered(platform, training_step, *FORMS["bf16"].case().args)
+    assert "jax_megamoe" not in jaxpr and "stablehlo.while" not in jaxpr
+    assert platform == "rocm" or "chlo.ragged_dot" in jaxpr
+
+
+@pytest.mark.parametrize(
+    ("platform", "hidden", "reason"),
+    [("cuda", 100, "multiples of 8, got 100"), ("rocm", 256, "rocm"), ("tpu", 256, "tpu")],
+)
+def test_a_slow_path_on_an_accelerator_warns_once(platform, hidden, reason, monkeypatch):
+    monkeypatch.setattr(choice, "_warned_of", set())
+    with pytest.warns(UserWarning, match=f"mega_moe falls back .*{reason}") as caught:
+        for tokens in (5, 3):
+            text = lowered(platform, training_step, *random_case(tokens, hidden).args)
+    assert len(caught) == 1 and "stablehlo.while" in text
+
+
+def test_a_shape_that_is_not_fused_still_runs_on_the_kernels():
+    with warnings.catch_warnings(action="error"):
+        text = lowered("cuda", mm.mega_moe, *FORMS["bf16"].case(hidden=72).args)
+    assert "ragged_dot_cuda" in text and "stablehlo.while" not in text
 
 
 def test_a_named_implementation_runs_or_says_why_not():

@@ -14,10 +14,13 @@ from support.hlo import Program
 
 
 @functools.cache
-def mesh(ranks=1, axis_name="ranks"):
+def mesh(ranks=1, axis_name="ranks", major=9):
+    """With another `major` compute capability, of a card that is otherwise an H100."""
     if not importlib.util.find_spec("jax_plugins"):
         pytest.skip("needs JAX's CUDA plugin, which `make test-xla-gpu` installs")
     card = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+    if major != 9:
+        card = card.replace("major: 9 feature_extension: ACCELERATED_FEATURES", f"major: {major}")
     node = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x8")
     return Mesh(np.array(node.devices[:ranks]), (axis_name,))
 
@@ -33,8 +36,8 @@ def placed(shapes, specs, on):
     )
 
 
-def compile_for_one(function, *shapes, **jit_options):
-    lowered = jax.jit(function, **jit_options).lower(*placed(shapes, jax.P(), mesh()))
+def compile_for_one(function, *shapes, major=9, **jit_options):
+    lowered = jax.jit(function, **jit_options).lower(*placed(shapes, jax.P(), mesh(major=major)))
     return Program(lowered.compile())
 
 

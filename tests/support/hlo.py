@@ -103,6 +103,15 @@ class Program:
         return [step for step in self.steps if step.instruction.is_our_kernel]
 
     @property
+    def xlas_products(self):
+        """The matrix products that XLA runs itself, or leaves to a library."""
+        instructions = [step.instruction for step in self.steps]
+        is_product = re.compile(r'custom_call_target="__cu(blas|dnn)').search
+        return [
+            i.name for i in instructions if i.opcode in ("dot", "ragged-dot") or is_product(i.rest)
+        ]
+
+    @property
     def kernel_calls(self):
         return sum(step.times for step in self.kernels)
 

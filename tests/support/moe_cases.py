@@ -89,15 +89,15 @@ class Case:
         tolerance.assert_tokens_close(y, expected.value, (np.hypot(allowed.median, noise), worst))
         tolerance.assert_unbiased(y, expected.value, allowed.bias, noise)
 
-    def expected_gradients(self, dy, platform):
+    def expected_gradients(self, dy, implementation):
         """`Bounded` gradients of x, the weights, and the fields of the two sets of experts."""
-        arithmetic = tolerance.FP8[tolerance.reference_on(platform)].arithmetic
-        return self.oracle(arithmetic=arithmetic).gradients(dy)
+        rows = oracle.rows_of(self.x, self.experts, self.compute_dtype)
+        return self.oracle(arithmetic=tolerance.of(implementation, rows).arithmetic).gradients(dy)
 
-    def check_gradients(self, gradients, dy, platform):
+    def check_gradients(self, gradients, dy, implementation):
         """`gradients` are those of `(x, weights, experts, shared)`, for the cotangent `dy`."""
         primals = self.x, self.weights, self.experts, self.shared
-        expected = self.expected_gradients(Bounded.exactly(dy), platform)
+        expected = self.expected_gradients(Bounded.exactly(dy), implementation)
         for actual, primal, wanted in zip(gradients, primals, expected, strict=True):
             assert_gradient(actual, primal, wanted)
 
@@ -109,7 +109,7 @@ def assert_gradient(actual, primal, expected):
             assert_gradient(getattr(actual, name), getattr(primal, name), field)
     else:
         assert actual.dtype == primal.dtype
-        tolerance.assert_elements_within(actual, expected)
+        tolerance.assert_gradient_within(actual, expected)
 
 
 def random_case(

@@ -143,11 +143,18 @@ ROUNDINGS = {
 """By the dtype of the rows."""
 
 
+_ROUNDOFFS = {"float32": 0, "bfloat16": 2**-8, "float16": 2**-11}
+
+
+def _dtype_of_tokens(x):
+    return "bfloat16" if hasattr(x, "qvalue") else x.dtype.name
+
+
 def rows_of(x, experts, compute_dtype):
     """The name of the rows' dtype."""
     if compute_dtype is not None:
         return np.dtype(compute_dtype).name
-    tokens, gate = "bfloat16" if hasattr(x, "qvalue") else x.dtype.name, experts.gate
+    tokens, gate = _dtype_of_tokens(x), experts.gate
     if not hasattr(gate, "qvalue"):
         return tokens if gate.dtype.name == tokens else "float32"
     sizes = zip(gate.block_shape[-2:], gate.shape[-2:], strict=True)
@@ -168,21 +175,43 @@ class _Pass:
         inner = self._of_gate_and_up(self.activation, abs(self.gate.value * self.up.value))
         self.inner = roundings.rows(inner, self.arithmetic)
         self.result = roundings.slots(self._project(self.inner, "down"), self.arithmetic)
+        rows = rows_of(layer.x, experts, layer.compute_dtype)
+        self.has_codes = hasattr(experts.gate, "qvalue") or rows == "float8_e4m3fn"
+        self.roundoff = _ROUNDOFFS[rows if rows in _ROUNDOFFS else _dtype_of_tokens(layer.x)]
 
-    def pull_back(self, dresult):
-        """The gradient of the rows, and of each of the expert's fields by name."""
-        times = functools.partial(product, arithmetic=self.arithmetic)
-        dinner = times(dresult, self.matrices["down"])
+    def pull_back(self, dy, weights):
+        """The gradients of the rows, of their weights, and of each field of the expert by name."""
+        # Only gate and up are multiplied in FP8, where Hopper's sums are short.
+        in_float32 = self.arithmetic._replace(accumulator=min(self.arithmetic.accumulator, 2**-18))
+        times = functools.partial(product, arithmetic=in_float32)
+        decoded = self.roundoff * self.has_codes
+        gate, up, down = (matrix.widened(decoded) for matrix in self.matrices.values())
+        dy, rows = self._narrowed(dy), self._narrowed(self.rows)
+
+        unweighted = times(dy, down)
+        dweights = times(unweighted * self.inner, Bounded.exactly(np.ones(down.value.shape[1])))
+        if self.experts.down_bias is not None:
+            dweights += times(dy, Bounded.exactly(values(self.experts.down_bias, index=self.e)))
         size = (1 + abs(self.gate.value)) * (1 + abs(self.up.value))
-        dgate = dinner * self._of_gate_and_up(_slope(self.activation, 1, 0), size)
-        dup = dinner * self._of_gate_and_up(_slope(self.activation, 0, 1), size)
-        fields, ones = {}, Bounded.exactly(np.ones(len(dresult.value)))
-        sides = {"gate": (dgate, self.rows), "up": (dup, self.rows), "down": (dresult, self.inner)}
+        dgate, dup = (
+            self._narrowed(weights * unweighted * self._of_gate_and_up(slope, size))
+            for slope in (_slope(self.activation, 1, 0), _slope(self.activation, 0, 1))
+        )
+
+        fields, ones = {}, Bounded.exactly(np.ones(len(dy.value)))
+        dresult = self._narrowed(weights * dy)
+        sides = {"gate": (dgate, rows), "up": (dup, rows), "down": (dresult, self.inner)}
         for name, (doutput, inputs) in sides.items():
             matrix = times(doutput.T, inputs)
             fields[name] = matrix.T if self.experts.layout == "in_out" else matrix
             fields[f"{name}_bias"] = times(ones, doutput)
-        return times(dgate, self.matrices["gate"]) + times(dup, self.matrices["up"]), fields
+        # Each product's result is rounded, and so are the sums by branch and by rank.
+        drows = (times(*pair).widened(3 * self.roundoff) for pair in ((dgate, gate), (dup, up)))
+        return functools.reduce(Bounded.__add__, drows), dweights, fields
+
+    def _narrowed(self, factor):
+        """As a factor of the backward pass."""
+        return factor.widened(self.roundoff)
 
     def _matrix(self, name):
         stored = getattr(self.experts, name)
@@ -230,15 +259,13 @@ class Layer:
         """Of x, the routing weights, and the float fields of the routed and the shared experts."""
         dx, dweights = Bounded.zeros(self.x.shape), Bounded.zeros(self.weights.shape)
         dexperts, dshared = _zero_fields(self.experts), _zero_fields(self.shared)
-        ones = Bounded.exactly(np.ones(self.x.shape[1]))
         for tokens, slots, weights, one in self._passes():
-            drows, fields = one.pull_back(weights * dy[tokens])
+            drows, dslots, fields = one.pull_back(dy[tokens], weights)
             dx.add_at(tokens, drows)
             for name, total in (dshared if slots is None else dexperts).items():
                 total.add_at(one.e, fields[name])
             if slots is not None:
-                terms = one.result * dy[tokens]
-                dweights.add_at((tokens, slots), product(terms, ones, self.arithmetic))
+                dweights.add_at((tokens, slots), dslots)
         return dx, dweights, dexperts, dshared
 
     def _passes(self):

@@ -14,6 +14,7 @@ UNQUANTISED_RANDOM = (0.09, 0.15)
 
 # The median of a handful of tokens is one token's figure, which only the worst case bounds.
 _ENOUGH_TOKENS = 8
+_GRADIENT_BIAS = 5e-4
 
 
 class Tolerance(NamedTuple):
@@ -38,19 +39,23 @@ _GPU = Arithmetic(accumulator=2**-18, elementwise=2**-19, division=2**-21)
 FP8 = {
     "reference": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
     "cpu": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
+    "xla": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
     "interpret": Tolerance(_FLOAT32._replace(accumulator=2**-11), median=5e-3, bias=5e-4),
     "cuda": Tolerance(_GPU._replace(accumulator=2**-9), median=1e-2, bias=2e-3),
     "reference on a GPU": Tolerance(_GPU, median=1e-2, bias=2e-3),
 }
 
 
+_DECODING, _DECODING_GPU = (each._replace(rounds_weights=True) for each in (_FLOAT32, _GPU))
+
 # With other rows Hopper accumulates in float32. The figures are for 16-bit ones.
 _OTHERS = {
     "reference": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
     "cpu": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
-    "interpret": Tolerance(_FLOAT32._replace(rounds_weights=True), median=1e-3, bias=2e-5),
-    "cuda": Tolerance(_GPU._replace(rounds_weights=True), median=2e-3, bias=1e-4),
-    "reference on a GPU": Tolerance(_GPU, median=2e-3, bias=1e-4),
+    "xla": Tolerance(_DECODING, median=1e-3, bias=2e-5),
+    "interpret": Tolerance(_DECODING, median=1e-3, bias=2e-5),
+    "cuda": Tolerance(_DECODING_GPU, median=2e-3, bias=1e-4),
+    "reference on a GPU": Tolerance(_DECODING_GPU, median=2e-3, bias=1e-4),
 }
 
 UNROUNDED = {"float32": 1e-5, "bfloat16": 0.01, "float16": 0.01, "int8": 0.05}
@@ -65,7 +70,7 @@ def of(implementation, rows):
 
 
 def reference_on(platform):
-    """The key in `FP8` of jnp code, which is the reference and every backward pass."""
+    """The key in `FP8` of the reference."""
     return "reference on a GPU" if platform == "cuda" else "reference"
 
 
@@ -124,6 +129,16 @@ def assert_elements_within(actual, expected):
         f"{tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))} "
         f"by {excess.max():.3g} times"
     )
+
+
+def assert_gradient_within(actual, expected):
+    """Also as a whole: the elements' errors must average out, as a wrong factor does not."""
+    assert_elements_within(actual, expected)
+    if size := (expected.value**2).sum():
+        slack = expected.widened(unit_roundoff(actual.dtype)).slack
+        allowed = _GRADIENT_BIAS + np.linalg.norm(slack * expected.value) / size / 2
+        found = (np.asarray(actual).astype(float) * expected.value).sum() / size - 1
+        assert abs(found) <= allowed, f"the gradient is biased by {found:+.3%}, over {allowed:.3%}"
 
 
 def assert_same_bits(actual, expected):

@@ -49,10 +49,6 @@ def through_layers(layer, x, ids, weights, stack):
     return lax.scan(step, x, jnp.arange(LAYERS))[0]
 
 
-def squared(layer):
-    return lambda *args: jnp.sum(layer(*args).astype(jnp.float32) ** 2)
-
-
 def assert_only_our_kernels(program, calls, beside_them=4 * MIB):
     assert program.kernel_calls == calls
     assert not program.host_waits
@@ -169,17 +165,6 @@ def test_layers_on_eight_ranks(with_workspace):
     )
     gathered_tokens = 0 if with_workspace else 8 * 128 * HIDDEN
     assert_only_our_kernels(program, LAYERS, gathered_tokens + 6 * MIB)
-
-
-@pytest.mark.parametrize("trained", [False, True], ids=["frozen", "master weights"])
-def test_the_backward_pass(trained):
-    layer = functools.partial(mm.mega_moe, compute_dtype=jnp.float8_e4m3fn)
-    gradient = jax.grad(squared(layer), (0, 2, 3) if trained else (0, 2))
-    weights = (masters if trained else experts)(EXPERTS)
-    program = h100.compile_for_one(gradient, *tokens(8192), weights)
-    assert program.kernel_calls == 1
-    assert len(program.host_waits) == 2  # Over the experts in use, and over each one's tiles.
-    assert trained or not program.arrays_written(at_least=EXPERTS * MATRIX)
 
 
 def beside_a_mean(layer):

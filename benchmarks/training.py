@@ -1,0 +1,115 @@
+"""Training steps of Granite 3.1 1B's expert layer on the CPU, with random weights."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_megamoe as mm
+from benchmarks import harness, host, layers
+from benchmarks.harness import Contender, Step
+from benchmarks.report import Section, milliseconds
+
+GRANITE = layers.LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
+TOKENS, RANK = 512, 8
+
+_TOLERANCE = 0.03  # Of a row of x's gradient. transformers rounds every step to bfloat16.
+
+
+def step(seconds: float) -> Iterator[Section]:
+    """The result, and the gradients of x, the routing weights and the experts, in bfloat16."""
+    x, ids, weights, experts = arguments = _arguments()
+    exact = _gradients((0,), "reference")(x.astype(jnp.float32), ids, weights, experts, None)[0]
+    flops = 3 * GRANITE.flops(np.asarray(ids))
+    workload = harness.Workload(f"T = {TOKENS}", harness.rows_within(exact, _TOLERANCE), flops)
+    ours = Contender('"cpu"', lambda: _step(_gradients((0, 2, 3), "cpu"), *arguments, None))
+    peers = [
+        Contender(f"{label} {kind}", functools.partial(_transformers, dtype, kind))
+        for label, dtype in (("f32", "float32"), ("bf16", "bfloat16"))
+        for kind in ("eager", "grouped_mm")
+    ]
+    comparison = harness.compare(workload, ours, peers, seconds)
+    yield Section("Training step beside transformers", [comparison], host.machine())
+
+
+def lora(seconds: float) -> Iterator[Section]:
+    """The result, and the gradients of x, the routing weights and three adapters."""
+    *tokens, floats = _arguments()
+    inward, outward = (GRANITE.hidden, GRANITE.intermediate), (GRANITE.intermediate, GRANITE.hidden)
+    adapters = mm.LoRA(_adapter(*inward), _adapter(*inward), _adapter(*outward))
+    forward, rows = jax.jit(lambda *args: (mm.mega_moe(*args),)), []
+    for name in ("bf16", "fp8", "int4"):
+        experts = floats if name == "bf16" else floats.quantize(name)
+        steps = {
+            "Forward": _step(forward, *tokens, experts),
+            "LoRA step": _step(_gradients((0, 2, 4), "cpu"), *tokens, experts, adapters),
+        }
+        for each in steps.values():
+            each(0)
+        times = {key: t.median for key, t in harness.time_in_turns(steps, seconds).items()}
+        ratio = f"{times['LoRA step'] / times['Forward']:.2f}x"
+        cells = {key: milliseconds(taken) for key, taken in times.items()}
+        rows.append({"Frozen experts": name, **cells, "Ratio": ratio})
+    yield Section(f"LoRA of rank {RANK}, T = {TOKENS}", rows=rows)
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _adapter(inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
+    a, b = _normal(GRANITE.num_experts, RANK, inputs), _normal(GRANITE.num_experts, outputs, RANK)
+    return jnp.asarray(a / inputs**0.5), jnp.asarray(b / 100)
+
+
+@functools.cache
+def _arguments() -> tuple[jax.Array, jax.Array, jax.Array, mm.Experts]:
+    hidden, intermediate, count, _ = GRANITE
+    gate, up = _normal(2, count, intermediate, hidden) / hidden**0.5
+    down = _normal(count, hidden, intermediate) / intermediate**0.5
+    x, *matrices = (jnp.asarray(a, jnp.bfloat16) for a in (_normal(TOKENS, hidden), gate, up, down))
+    ids, weights = map(jnp.asarray, layers.random_routing(GRANITE, TOKENS, "uniform"))
+    return x, ids, weights, mm.Experts(*matrices)
+
+
+def _gradients(argnums: tuple[int, ...], implementation: str) -> Callable[..., Any]:
+    def loss(x: Any, ids: Any, weights: Any, experts: mm.Experts, lora: Any) -> jax.Array:
+        y = mm.mega_moe(x, ids, weights, experts, lora=lora, implementation=implementation)
+        return (y.astype(jnp.float32) ** 2).sum() / 2
+
+    return jax.jit(jax.grad(loss, argnums))
+
+
+def _step(function: Callable[..., Any], *arguments: Any) -> Step:
+    return lambda index: jax.block_until_ready(function(*arguments))[0]
+
+
+def _transformers(dtype: str, implementation: str) -> Step:
+    import torch
+    from transformers.models.granitemoe import modeling_granitemoe as granite
+
+    def floats(array: Any) -> Any:
+        return torch.from_numpy(np.array(array, np.float32)).to(getattr(torch, dtype))
+
+    x, ids, weights, experts = _arguments()
+    config = granite.GraniteMoeConfig(
+        hidden_size=GRANITE.hidden,
+        intermediate_size=GRANITE.intermediate,
+        num_local_experts=GRANITE.num_experts,
+        num_experts_per_tok=GRANITE.top_k,
+    )
+    config._experts_implementation = implementation
+    module = granite.GraniteMoeExperts(config).to(getattr(torch, dtype))
+    gate_and_up = floats(jnp.hstack([experts.gate, experts.up]))
+    module.load_state_dict({"gate_up_proj": gate_and_up, "down_proj": floats(experts.down)})
+    rows, factors = floats(x).requires_grad_(), floats(weights).requires_grad_()
+    chosen = torch.from_numpy(np.array(ids)).long()
+
+    def train(index: int) -> Any:
+        y = module(rows, chosen, factors)
+        return torch.autograd.grad(y, [rows, factors, *module.parameters()], y.detach())[0]
+
+    return train

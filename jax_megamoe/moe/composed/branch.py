@@ -1,0 +1,83 @@
+"""What the two passes share: one set of experts, routed or shared, with its routing."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_megamoe.moe import formats
+from jax_megamoe.moe.composed.projection import Projection, Weights
+from jax_megamoe.moe.composed.slots import Slots, Tree, sum_over_chunks, usual_capacity
+from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
+from jax_megamoe.moe.lora import LoRA
+from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
+from jax_megamoe.ragged.operands import Provider
+from jax_megamoe.runtime.arguments import FLOATS
+from jax_megamoe.runtime.tuning import Tuning
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """Its tokens are in the format's rows already."""
+
+    tokens: Tokens
+    experts: Experts
+    lora: LoRA | None
+    layer: jax.Array
+    capacity: int
+    may_overflow: bool
+    dtype: np.dtype
+    provider: Provider
+
+    def sum_over_chunks(self, run: Callable[["Branch", Slots], Tree]) -> Tree:
+        sizes = self.experts.num_experts, self.capacity, self.may_overflow
+        return sum_over_chunks(functools.partial(run, self), self.tokens.ids, *sizes)
+
+    def projections(self, slots: Slots) -> dict[str, Projection]:
+        """Gate if there is one, then up, then down."""
+        return {
+            name: Projection(
+                weights_of(self.experts, self.lora, name),
+                is_out_in=self.experts.layout == "out_in",
+                layer=self.layer if is_stacked(self.experts) else None,
+                adapter_scale=self.lora.scale if self.lora else 0,
+                slots=slots,
+                dtype=self.dtype,
+                provider=self.provider,
+            )
+            for name in matrices_of(self.experts)
+        }
+
+
+def weights_of(experts: Experts, lora: LoRA | None, name: str) -> Weights:
+    bias = getattr(experts, f"{name}_bias")
+    return Weights(getattr(experts, name), bias, lora and getattr(lora, name))
+
+
+def branches(operands: Operands, options: Options, may_fall_back: bool = False) -> list[Branch]:
+    """The routed experts, and the shared ones if there are any."""
+    format, spread = options.format, options.tuning.spread
+    tokens = operands.tokens._replace(x=formats.as_rows(operands.tokens.x, format.rows))
+    provider = Provider(
+        "mega_moe", options.implementation, Tuning(), options.ragged_dot, may_fall_back, True
+    )
+    dtype = format.rows if format.rows in FLOATS else options.x_dtype
+    common: dict[str, Any] = {"layer": operands.layer, "dtype": dtype, "provider": provider}
+
+    capacity = usual_capacity(tokens.ids, spread)
+    sizes: dict[str, Any] = {"capacity": capacity, "may_overflow": capacity < tokens.ids.size}
+    found = [Branch(tokens, operands.experts, operands.lora, **sizes, **common)]
+    if (shared := operands.shared) is not None:
+        own_tokens = len(tokens.ids) if tokens.use_shared is None else -(-len(tokens.ids) // spread)
+        sizes = {"capacity": own_tokens * shared.num_experts, "may_overflow": False}
+        found.append(Branch(routed_to_all(tokens, shared), shared, None, **sizes, **common))
+    return found
+
+
+def activate(options: Options, arguments: Any, inputs: list[jax.Array]) -> jax.Array:
+    args, keywords = arguments or ((), {})
+    return options.activation(*args, *inputs, **keywords).astype(jnp.float32)

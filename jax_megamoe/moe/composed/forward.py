@@ -1,0 +1,25 @@
+"""The forward pass on one rank."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_megamoe.moe import formats
+from jax_megamoe.moe.composed.branch import Branch, activate, branches
+from jax_megamoe.moe.composed.slots import Slots
+from jax_megamoe.moe.operands import Operands, Options
+
+
+def forward(operands: Operands, options: Options) -> jax.Array:
+    """`[T, H]`, for experts that are in the format already."""
+
+    def run(branch: Branch, slots: Slots) -> jax.Array:
+        *inward, down = branch.projections(slots).values()
+        rows = slots.rows_of_tokens(branch.tokens.x)
+        inputs = [projection(rows, np.dtype(jnp.float32)) for projection in inward]
+        intermediate = activate(options, operands.activation_arguments, inputs)
+        results = down(formats.as_rows(intermediate, options.format.rows), options.format.results)
+        return slots.sum_by_token(results, branch.tokens.weights)
+
+    routed, *shared = (branch.sum_over_chunks(run) for branch in branches(operands, options))
+    return sum(shared, routed).astype(options.out_dtype)

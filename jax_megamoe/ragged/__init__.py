@@ -1,0 +1,1 @@
+"""The grouped matmul and its two gradients."""

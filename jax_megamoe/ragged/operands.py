@@ -1,0 +1,78 @@
+"""A checked grouped product, in the one form that every backend takes."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_megamoe.quant import QArray
+from jax_megamoe.runtime.tuning import Tuning
+
+
+class Product(enum.Enum):
+    DOT = "[M, k] by [G, k, n]"
+    DOT_TRANSPOSED = "[M, k] by [G, n, k]"
+    OUTER = "[M, k] by [M, n], which gives [G, k, n]"
+
+
+class Operands(NamedTuple):
+    """Float weights have the dtype of lhs, unless that is float32. So has an outer product's rhs.
+
+    Only a quantised rhs meets a quantised lhs, which is in (1, 128) blocks with float32 scales.
+    """
+
+    lhs: Any
+    rhs: Any
+    group_sizes: jax.Array  # int32 [G]
+    layer: jax.Array | None = None  # int32 [], for weights that lead with an axis of layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Provider:
+    """Who supplies an op's grouped products.
+
+    Attributes:
+        op: The op's name, for warnings.
+        function: The caller's own `lax.ragged_dot_general`.
+        may_fall_back: Whether a named kernel leaves what it does not take to another.
+        may_round: Whether a float32 result may pass through the operands' 16-bit dtype.
+    """
+
+    op: str
+    implementation: str | None
+    tuning: Tuning
+    function: Callable[..., jax.Array] | None = None
+    may_fall_back: bool = False
+    may_round: bool = False
+
+    def lenient(self) -> "Provider":
+        return dataclasses.replace(self, may_fall_back=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    product: Product
+    out_dtype: np.dtype
+    provider: Provider
+
+
+def result_shape(operands: Operands, product: Product) -> tuple[int, ...]:
+    (num_rows, depth), rhs = operands.lhs.shape, operands.rhs.shape
+    if product is Product.OUTER:
+        return operands.group_sizes.shape[0], depth, rhs[-1]
+    return num_rows, rhs[-1 if product is Product.DOT else -2]
+
+
+def group_bounds(group_sizes: jax.Array, num_rows: int) -> jax.Array:
+    """`[G + 1]`. As in the kernels, a negative size is 0, and the groups end with the rows."""
+    sizes = jnp.pad(jnp.clip(group_sizes, 0, num_rows), (1, 0))
+    return lax.associative_scan(lambda a, b: a + jnp.minimum(b, num_rows - a), sizes)
+
+
+def is_16_bit(rows: jax.Array | QArray) -> bool:
+    return not isinstance(rows, QArray) and rows.dtype.itemsize == 2

@@ -1,0 +1,101 @@
+"""The `ragged_dot` primitive: its three products, their lowering, batching and transposes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_megamoe.ragged import kernel, reference, xla
+from jax_megamoe.ragged.operands import (
+    Operands,
+    Options,
+    Product,
+    Provider,
+    group_bounds,
+    result_shape,
+)
+from jax_megamoe.runtime import choice
+from jax_megamoe.runtime.derivatives import Derivative
+from jax_megamoe.runtime.primitive import define_primitive, one_call_each
+
+
+def dot(operands: Operands, transpose_rhs: bool, out_dtype: Any, provider: Provider) -> jax.Array:
+    """Each group's rows times its matrix. Rows past the last group are zero."""
+    product = Product.DOT_TRANSPOSED if transpose_rhs else Product.DOT
+    return _bind_checked(operands, Options(product, np.dtype(out_dtype), provider))
+
+
+def outer(operands: Operands, out_dtype: Any, provider: Provider) -> jax.Array:
+    """`lhs.T @ rhs` over each group's rows."""
+    return _bind_checked(operands, Options(Product.OUTER, np.dtype(out_dtype), provider))
+
+
+def _bind_checked(operands: Operands, options: Options) -> jax.Array:
+    if not options.provider.may_fall_back:
+        choice.check_supported(options.provider.implementation, _refusal(operands, options))
+    return _bind(operands, options)
+
+
+def _refusal(operands: Operands, options: Options) -> choice.Refusal:
+    return functools.partial(kernel.refusal, operands=operands, options=options)
+
+
+def _result(operands: Operands, options: Options) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(result_shape(operands, options.product), options.out_dtype)
+
+
+def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
+    provider = options.provider
+    native, reason = choice.find_kernel(
+        provider.implementation, platform, _refusal(operands, options)
+    )
+    if native:
+        return kernel.ragged_call(native, operands, options).run()["y"]
+    if reason and provider.implementation and not provider.may_fall_back:
+        choice.refuse(provider.implementation, reason)
+    if provider.implementation == "xla" or (reason and xla.is_grouped(operands, options, platform)):
+        return xla.multiply(operands, options, platform)
+    if reason and platform != "cpu":
+        choice.warn_of_slow_path(provider.op, platform, reason)
+    return reference.multiply(operands, options, platform)
+
+
+def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:
+    only_rows = options.product is not Product.OUTER and not any(jax.tree.leaves(batched[1:]))
+    if not only_rows or not all(jax.tree.leaves(batched.lhs)) or operands.lhs.shape[0] == 0:
+        return one_call_each(lambda one: _bind(one, options), operands, batched)
+    # With the mapped axis inside the rows', each group is that many times as long.
+    size, num_rows, _ = operands.lhs.shape
+    lhs = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(size * num_rows, -1), operands.lhs)
+    sizes = size * jnp.diff(group_bounds(operands.group_sizes, num_rows))
+    rows = _bind_checked(operands._replace(lhs=lhs, group_sizes=sizes), options)
+    return rows.reshape(num_rows, size, -1).swapaxes(0, 1)
+
+
+def _transpose(operands: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:
+    """The products are each other's transposes. They multiply in the dtype of lhs."""
+    lhs, rhs, sizes, _ = operands
+    dy, provider = dy.astype(lhs.dtype), options.provider.lenient()
+    dlhs: Any = None
+    drhs: Any = None
+    if wanted.lhs is True and options.product is Product.OUTER:
+        dlhs = dot(Operands(rhs, dy, sizes), True, lhs.dtype, provider)
+    elif wanted.lhs is True:
+        dlhs = dot(operands._replace(lhs=dy), options.product is Product.DOT, lhs.dtype, provider)
+    elif options.product is Product.OUTER:
+        drhs = dot(Operands(lhs, dy, sizes), False, rhs.dtype, provider)
+    else:
+        left, right = (lhs, dy) if options.product is Product.DOT else (dy, lhs)
+        drhs = outer(Operands(left, right, sizes), rhs.dtype, provider)
+    return operands._replace(lhs=dlhs, rhs=drhs)
+
+
+_bind = define_primitive(
+    "megamoe_ragged_dot",
+    result=_result,
+    lower=_lower,
+    batch=_batch,
+    derivative=Derivative(_transpose, is_multilinear=True),
+)

@@ -1,0 +1,64 @@
+"""Checks of the array arguments that the expert layer and the grouped matmul share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_megamoe.quant import QArray, as_qarray, layout, require_whole_blocks
+from jax_megamoe.runtime.axes import require_unsharded
+
+FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+
+_INT32_MAX = 2**31 - 1
+
+
+def float_array(name: str, value: Any, otherwise: str = "") -> jax.Array:
+    _require_array(name, value)
+    value = jnp.asarray(value)
+    if value.dtype not in FLOATS:
+        allowed = f"bfloat16, float16 or float32 {otherwise}".strip()
+        raise TypeError(f"{name} must be {allowed}, got {value.dtype}")
+    require_unsharded(value, name)
+    return value
+
+
+def float_or_quantized(name: str, value: Any) -> Any:
+    """A `QArray` comes back as a constant."""
+    if (q := as_qarray(value)) is None:
+        return float_array(name, value, "or a QArray")
+    require_whole_blocks(q, name)
+    q = jax.tree.map(jnp.asarray, q)
+    require_unsharded(q, name)
+    return lax.stop_gradient(q)
+
+
+def int32_array(name: str, value: Any, hint: str = "") -> jax.Array:
+    """Wider integers are clipped first, so that none wraps around."""
+    _require_array(name, value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, got {value.dtype}{hint}")
+    if value.dtype.itemsize > 4 or value.dtype == np.uint32:
+        value = value.clip(-1 if value.dtype == np.int64 else 0, _INT32_MAX)
+    value = jnp.asarray(value)
+    require_unsharded(value, name)
+    return value.astype(jnp.int32)
+
+
+def with_own_scales(q: QArray) -> QArray:
+    """A stack in which no scale serves two matrices, so that one can be sliced out."""
+    for axis in range(q.ndim - 2):
+        q = layout.reblocked(q, axis, 1)
+    return layout.rebuilt(q, lambda leaf: leaf, layout.full_block(q)[-2:])
+
+
+def promoted(*dtypes: np.dtype) -> np.dtype:
+    """As JAX promotes floats, whatever its promotion mode."""
+    return dtypes[0] if len(set(dtypes)) == 1 else np.dtype(jnp.float32)
+
+
+def _require_array(name: str, value: Any) -> None:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
