@@ -8,7 +8,7 @@ import numpy as np
 from jax import P, lax
 from jax.sharding import AxisType, Mesh
 from support import matmul_cases
-from support.moe_formats import FORMS
+from support.moe_formats import BF16, FORMS
 from support.sharded_moe import sharded_layer
 
 import jax_megamoe as mm
@@ -75,6 +75,40 @@ def matmul_with_peers(ranks, rows, n, scatter_axis=None):
         on_each_schedule(lambda: product(*case.operands), check)
 
 
+def small_integers(*shape):
+    """Their products sum exactly."""
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(np.float32)
+
+
+def ragged_dot(variant, sizes, k, n, *, quantized=False):
+    lhs, rhs = small_integers(sum(sizes), k), small_integers(len(sizes), n, k)
+    groups = np.split(lhs, np.cumsum(sizes)[:-1])
+    expected = np.concatenate([rows @ matrix.T for rows, matrix in zip(groups, rhs, strict=True)])
+    weights = rhs.astype(BF16)
+    if quantized:
+        weights = mm.QArray(rhs.astype(np.int8), np.ones((len(sizes), n, 1), "f"), block=(1, None))
+    with tuned(variant=variant):
+        options = {"preferred_element_type": np.float32, "implementation": "interpret"}
+        product = jax.jit(partial(mm.ragged_dot, transpose_rhs=True, **options))
+        check = partial(np.testing.assert_array_equal, desired=expected)
+        on_each_schedule(lambda: product(lhs.astype(BF16), weights, np.int32(sizes)), check)
+
+
+def ragged_weight_gradient(variant, sizes, k, n):
+    lhs, dy = small_integers(sum(sizes), k), small_integers(sum(sizes), n)
+    groups = np.split(np.arange(len(lhs)), np.cumsum(sizes)[:-1])
+    expected = np.stack([lhs[rows].T @ dy[rows] for rows in groups]).astype(BF16)
+
+    def loss(rhs):
+        y = mm.ragged_dot(lhs.astype(BF16), rhs, np.int32(sizes), implementation="interpret")
+        return (y * dy).sum()
+
+    with tuned(variant=variant):
+        gradient = jax.jit(jax.grad(loss))
+        check = partial(np.testing.assert_array_equal, desired=expected)
+        on_each_schedule(lambda: gradient(np.zeros_like(expected)), check)
+
+
 def moe_of(x, workspace):
     w = np.ones((1, 128, 128), np.float32)
     routing = np.zeros((len(x), 2), np.int32), np.ones((len(x), 2), np.float32)
@@ -93,7 +127,7 @@ def assert_fails(body, mesh, workspace, reason):
     spec = P(*mesh.axis_names)
     call = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     with contextlib.closing(workspace), interpreter.schedule(num_sms=2):
-        y = np.asarray(jax.jit(call)(np.ones((8, 128), matmul_cases.BF16)), np.float32)
+        y = np.asarray(jax.jit(call)(np.ones((8, 128), BF16)), np.float32)
         assert np.isnan(y[: len(y) // 2]).all()
         assert reason in str(workspace.memory.failure())
 
@@ -123,6 +157,9 @@ CASES = {
     "matmul": partial(matmul, "small", "bf16", 72, 512, 128),
     "matmul in a cluster": partial(matmul, "large_multicast", "e4m3 in blocks", 136, 768, 128),
     "matmul that widens": partial(matmul, "small", "int8 weights in groups of 32", 72, 512, 128),
+    "ragged": partial(ragged_dot, "narrow", [130, 0, 5], 320, 72),
+    "ragged gradient": partial(ragged_weight_gradient, "narrow", [330, 0, 5], 136, 72),
+    "ragged that decodes": partial(ragged_dot, "large", [70, 0, 5], 256, 72, quantized=True),
     "moe": partial(moe, "small", "fp8", 32, 1024, 256, 4),
     "moe in a cluster": partial(moe, "large_multicast", "fp8", 72, 256, 256, 1),
     "moe that decodes": partial(moe, "small", "int4", 8, 512, 256, 2),
