@@ -12,6 +12,7 @@ from benchmarks import report
 PARTS = {
     "cpu": {
         "layer": "benchmarks.cpu:layer",
+        "kt-kernel": "benchmarks.kt:layer",
         "formats": "benchmarks.cpu:formats",
         "reference": "benchmarks.cpu:reference",
         "scaling": "benchmarks.cpu:scaling",

@@ -1,11 +1,13 @@
 """What this machine's processor can do, measured."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import pathlib
 import platform
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -18,7 +20,7 @@ from jax_megamoe.runtime import native
 
 CORES = len(os.sched_getaffinity(0))
 
-_COPY_BYTES = 1 << 29
+_READ_BYTES = 1 << 29
 _MATMUL_SIDE = 2048
 
 
@@ -26,16 +28,28 @@ _MATMUL_SIDE = 2048
 def machine() -> Machine:
     model = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text("utf-8"))
     description = (
-        f"{CORES} cores of {model[1] if model else platform.machine()} "
+        f"{CORES} core{'s' * (CORES > 1)} of {model[1] if model else platform.machine()} "
         f"({native.load('cpu').instruction_sets()[0]}), jax {jax.__version__}"
     )
-    return Machine(description, _copy_bandwidth(), 2 * _MATMUL_SIDE**3 / _matmul_seconds())
+    return Machine(description, _read_bandwidth(), 2 * _MATMUL_SIDE**3 / _matmul_seconds(), "read")
 
 
-def _copy_bandwidth() -> float:
-    sources, targets = np.ones((2, CORES, _COPY_BYTES // CORES), np.uint8)
+@contextlib.contextmanager
+def confined_to(cores: set[int]) -> Iterator[None]:
+    """Threads and processes that start meanwhile stay on these cores."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _read_bandwidth() -> float:
+    """NumPy's maximum of floats is one vector loop, which waits for nothing but memory."""
+    parts = np.ones((CORES, _READ_BYTES // CORES // 4), np.float32)
     with ThreadPoolExecutor(CORES) as pool:
-        return 2 * sources.nbytes / best_seconds(lambda _: [*pool.map(np.copyto, targets, sources)])
+        return parts.nbytes / best_seconds(lambda _: [*pool.map(np.max, parts)])
 
 
 def _matmul_seconds() -> float:

@@ -16,6 +16,9 @@ ROUTINGS = ("uniform", "skewed")
 FP8_TOLERANCE = 0.15
 """How far the worst token of an FP8 layer with random weights may be from the unquantised one."""
 
+FOUR_BIT_TOLERANCE = 0.35
+"""The same for 4 bits, which cost a token about a fifth."""
+
 
 class LayerShape(NamedTuple):
     hidden: int

@@ -16,6 +16,8 @@ class Machine:
     description: str
     copy_bytes_per_second: float
     matmul_flops_per_second: float
+    traffic: str = "copy"
+    """Or "read", if the bandwidth is that of a copy's reading half alone."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,8 @@ def markdown(section: Section) -> str:
     lines = [f"### {section.title}", "", *(f"| {' | '.join(cells)} |" for cells in table), ""]
     if machine := section.machine:
         lines += [
-            f"{machine.description}. A copy moves {machine.copy_bytes_per_second / 1e9:,.1f} GB/s "
+            f"{machine.description}. "
+            f"A {machine.traffic} moves {machine.copy_bytes_per_second / 1e9:,.1f} GB/s "
             f"and a dense matmul reaches {machine.matmul_flops_per_second / 1e9:,.0f} GFLOPS.",
             "",
         ]
@@ -65,7 +68,7 @@ def _shares(comparison: Comparison, machine: Machine | None) -> dict[str, float 
     if machine is None:
         return {}
     floors = {
-        "Of copy bandwidth": comparison.bytes_moved / machine.copy_bytes_per_second,
+        f"Of {machine.traffic} bandwidth": comparison.bytes_moved / machine.copy_bytes_per_second,
         "Of matmul rate": comparison.flops / machine.matmul_flops_per_second,
     }
     ours = comparison.ours
