@@ -4,6 +4,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -45,6 +46,7 @@ def layer(seconds: float) -> Iterator[Section]:
 
 
 def _on_one_core(all_cores: set[int], seconds: float) -> Section:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # kt-kernel logs there.
     machine = host.machine()
     comparisons = [one for name in ROWS for one in _compare(name, all_cores, seconds)]
     return Section("CPU kernel beside kt-kernel", comparisons, machine)

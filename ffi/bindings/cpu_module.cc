@@ -9,6 +9,7 @@
 #include "bindings/exports.h"
 #include "bindings/moe_call.h"
 #include "bindings/ragged_call.h"
+#include "cpu/huge_pages.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/matmul.h"
 #include "cpu/moe.h"
@@ -51,6 +52,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
                   ffi::Dictionary attributes) {
   return catching([&] {
     Call call = Call::from_xla(operands, results, attributes).front();
+    for (const Buffer& result : call.results()) cpu::prefer_huge_pages(result.data, result.bytes());
     const cpu::Threads threads = {
         static_cast<int>(pool.num_threads()),
         [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};

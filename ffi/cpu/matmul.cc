@@ -89,11 +89,15 @@ void run_grouped_matmul(const MatmulProblem& problem, const std::vector<Group>& 
   const auto run_chunk = [&](const std::vector<Group>& batches, int num_rows) {
     const MatmulChunk chunk = {&problem, &product, batches.front().first_row,
                                Arena(scratch).take_rows(product, num_rows, problem.w.depth)};
-    for_each_row(threads, num_rows, problem.w.depth,
-                 [&](int row) { isa.steps->store_row(chunk, row); });
-    for_each_tile(
-        threads, tiles_of(problem.w, batches, threads.count),
-        [&](MatmulTile tile, MatmulTile next) { isa.steps->multiply_tile(chunk, tile, next); });
+    const auto store_row = [&](int row) { isa.steps->store_row(chunk, row); };
+    // Rows that meet only one tile are stored by its thread, and so stay in that core's cache.
+    const bool is_narrow = problem.w.columns <= kScaleBlock;
+    if (!is_narrow) for_each_row(threads, num_rows, problem.w.depth, store_row);
+    const auto multiply = [&](MatmulTile tile, MatmulTile next) {
+      for (int row = 0; is_narrow && row < tile.rows; ++row) store_row(tile.first_row + row);
+      isa.steps->multiply_tile(chunk, tile, next);
+    };
+    for_each_tile(threads, tiles_of(problem.w, batches, threads.count), multiply);
   };
   for_each_chunk(groups, max_chunk_rows(problem), run_chunk);
 }

@@ -1,7 +1,8 @@
-// Requests a window of memory in address order, a little at a time.
+// Requests a window of memory into the cache, a little at a time.
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "cpu/window.h"
 
@@ -9,60 +10,76 @@ namespace megamoe::cpu {
 
 inline constexpr int kCacheLine = 64;
 
-// Panels read a matrix in short runs, which no hardware prefetcher follows. So every loop that
-// works on one part of the matrix also advances through the next.
+// Panels read a matrix in short runs, which no hardware prefetcher follows. So the loops that work
+// on one part of the matrix also advance through the next, until they reach its end.
 class Prefetcher {
  public:
+  // Has nothing to request.
+  Prefetcher() = default;
+
   explicit Prefetcher(const Window& window)
       : run_(reinterpret_cast<uintptr_t>(window.start)),
         stride_(window.stride),
         run_bytes_(window.run_bytes),
-        runs_left_(window.runs - 1) {
-    if (stride_ == run_bytes_) run_bytes_ *= window.runs, runs_left_ = 0;
-    address_ = start_run();
+        runs_left_(ceil_div(window.runs, kStreams)),
+        stream_stride_(window.runs / kStreams * stride_) {
+    if (stride_ == run_bytes_) run_bytes_ *= runs_left_, runs_left_ = 1;
   }
 
   // A loop's hold on the prefetcher, which keeps the address in a register.
   class Cursor {
    public:
     [[gnu::always_inline]] explicit Cursor(Prefetcher& owner)
-        : owner_(owner), address_(owner.address_) {}
+        : owner_(owner), address_(owner.address_), stream_stride_(owner.stream_stride_) {}
     [[gnu::always_inline]] ~Cursor() { owner_.address_ = address_; }
 
     template <int kBytes>
     [[gnu::always_inline]] void advance() {
-      constexpr int kForReading = 0, kIntoL2 = 2;
-      for (int offset = 0; offset < kBytes; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(address_ + offset), kForReading, kIntoL2);
-      }
-      address_ += kBytes;
-      if (address_ >= owner_.run_end_) [[unlikely]]
+      if (address_ >= owner_.run_end_) [[unlikely]] {
+        if (owner_.runs_left_ == 0) return;
         address_ = owner_.next_run();
+      }
+      for (int offset = 0; offset < kBytes / kStreams; offset += kCacheLine) {
+        for (int stream = 0; stream < kStreams; ++stream) {
+          request(address_ + stream * stream_stride_ + offset);
+        }
+      }
+      address_ += kBytes / kStreams;
     }
 
    private:
     Prefetcher& owner_;
     uintptr_t address_;
+    const int64_t stream_stride_;
   };
 
-  void request_all() {
-    for (Cursor cursor(*this); runs_left_ >= 0;) cursor.advance<kCacheLine>();
+  // Outside an inner loop. A few lines at a time do better than one long burst.
+  [[gnu::always_inline]] void request_next(int bytes) {
+    constexpr int kBytesAtOnce = kStreams * kCacheLine;
+    for (Cursor cursor(*this); bytes > 0; bytes -= kBytesAtOnce) cursor.advance<kBytesAtOnce>();
   }
 
  private:
-  [[gnu::always_inline]] uintptr_t start_run() {
-    run_end_ = round_up(run_ + run_bytes_, kCacheLine);
-    return run_ / kCacheLine * kCacheLine;
+  // Memory serves the four quarters of a window together faster than one after another.
+  static constexpr int kStreams = 4;
+
+  [[gnu::always_inline]] static uintptr_t line_of(uintptr_t address) {
+    return address / kCacheLine * kCacheLine;
   }
 
-  // After the last it repeats that one, which is harmless.
+  [[gnu::always_inline]] static void request(uintptr_t address) {
+    constexpr int kForReading = 0, kIntoL2 = 2;
+    __builtin_prefetch(reinterpret_cast<const void*>(address), kForReading, kIntoL2);
+  }
+
   [[gnu::always_inline]] uintptr_t next_run() {
-    if (runs_left_-- > 0) run_ += stride_;
-    return start_run();
+    run_end_ = round_up(run_ + run_bytes_, kCacheLine);
+    --runs_left_;
+    return line_of(std::exchange(run_, run_ + stride_));
   }
 
-  uintptr_t run_, run_end_, address_;
-  int64_t stride_, run_bytes_, runs_left_;
+  uintptr_t run_ = 0, run_end_ = 0, address_ = 0;
+  int64_t stride_ = 0, run_bytes_ = 0, runs_left_ = 0, stream_stride_ = 0;
 };
 
 }  // namespace megamoe::cpu

@@ -64,9 +64,12 @@ struct Product {
   // Whether each 16 bytes of a panel hold the first halves of four packs, and then the second
   // halves.
   bool split_packs;
+  // With this many rows or more, multiplying takes long enough to do all the prefetching.
+  int busy_rows;
   // Takes 128 values that the rows' dtype holds.
   void (*store_block)(const Rows&, int block_idx, int row, const float* values, float scale);
-  // Adds to the totals. Also advances the prefetcher, by half the bytes of the panel's codes.
+  // Adds to the totals. Also advances the prefetcher by the bytes of the panel's codes, or with
+  // fewer than `busy_rows` by half of them.
   void (*multiply)(const Panel&, const ChosenRows&, Totals, Prefetcher&);
   // Only for weights that fail `scales_apply_to_sums`. Turns an area's packs, in place, into packs
   // of scaled floats for `multiply`, and returns where those start.

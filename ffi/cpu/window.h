@@ -35,6 +35,10 @@ struct Window {
     return (wanted_runs - 1) * stride + wanted_bytes <= limit - start;
   }
 
+  Window after(int first_runs) const {
+    return {start + first_runs * stride, stride, runs - first_runs, run_bytes, limit};
+  }
+
   // A copy in `buffer`, enlarged with zeros.
   Window padded(int wanted_runs, int wanted_bytes, uint8_t* buffer) const {
     std::memset(buffer, 0, wanted_runs * wanted_bytes);

@@ -33,12 +33,16 @@ struct Pass {
   int first_row = 0;
 };
 
-// A panel's first pass decodes and prefetches. If others follow, it leaves them the operands.
+// A panel's first pass decodes. If others follow, it leaves them the operands.
 // Those are narrow if the panel's columns fit in one vector, as a low-rank adapter's do.
 enum PassKind { kOnlyPass, kFirstPass, kLaterPass, kNarrowPass };
 
 template <class Isa>
 constexpr int kStepDepth = sizeof(uint32_t) / sizeof(typename Isa::Operand);
+
+// As `Product::busy_rows`: with these, each vector of packs takes six multiply-adds.
+template <class Decoder>
+constexpr int kBusyRows = ceil_div(6, Decoder::kSteps);
 
 // A panel is decoded in place, since a second buffer would not fit in the L1 cache. Its operands
 // end where its packs do, so they overwrite only packs that have been read.
@@ -60,7 +64,12 @@ class Multiplier {
       std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kAllVectors);
   // With narrow vectors and nothing to decode, the loop's own instructions would show.
   static constexpr int kPacksPerTurn = Decoder::kSteps == 1 && kVectorBytes < kCacheLine ? 4 : 1;
-  static constexpr int kPrefetchedPerTurn = kPacksPerTurn * kVectors * kVectorBytes / 2;
+  // A first pass requests as much as it reads, or half if packing did the rest. A later one
+  // requests a quarter, which is slow enough never to wait.
+  static constexpr int kPrefetchedPerTurn = kPacksPerTurn * kVectors * kVectorBytes /
+                                            (kKind >= kLaterPass          ? 4
+                                             : kRows < kBusyRows<Decoder> ? 2
+                                                                          : 1);
   static constexpr int kPackDepth = Decoder::kSteps * kStepDepth<Isa>;
 
  public:
@@ -90,8 +99,7 @@ class Multiplier {
       start(sums, start_idx++);
       const int64_t end = std::min<int64_t>(channel + panel.span, panel.depth);
       do {
-        if constexpr (kKind == kOnlyPass || kKind == kFirstPass)
-          cursor_.advance<kPrefetchedPerTurn>();
+        if constexpr (kKind != kNarrowPass) cursor_.advance<kPrefetchedPerTurn>();
         MEGAMOE_UNROLL for (int i = 0; i < kPacksPerTurn; ++i) {
           add_packs(sums, packs, operands, channel, std::make_integer_sequence<int, kVectors>());
           packs += kPanelVectors;

@@ -34,12 +34,12 @@ Submatrix rhs_block(const RaggedOuter& problem, OuterTile tile, int row) {
 // One vector of channels from each row of a block, with a row to a lane.
 class TransposedChannels {
  public:
-  TransposedChannels(const Weights& matrix, const Area& area, Prefetcher& prefetcher)
-      : num_rows_(area.depth) {
+  TransposedChannels(const Weights& matrix, const Area& area) : num_rows_(area.depth) {
+    Prefetcher idle;
     for (int row = 0; row < num_rows_; row += kPanelColumns) {
       const Window window =
           codes_in(matrix, area.part(area.first_column, area.columns, row, kPanelColumns));
-      pack_one_vector(window, packs_[row / kPanelColumns], prefetcher);
+      pack_one_vector(window, packs_[row / kPanelColumns], idle);
     }
   }
 
@@ -65,23 +65,19 @@ class TransposedChannels {
 
 // Stores each column of `block` as a row.
 template <Dtype kDtype>
-MEGAMOE_OUTLINE void store_columns(const Product& product, const Submatrix& block, const Rows& rows,
-                                   Prefetcher prefetcher) {
+MEGAMOE_OUTLINE void store_columns(const Product& product, const Submatrix& block,
+                                   const Rows& rows) {
   constexpr int kChannels = kVectorBytes / bytes_of(kDtype);
   const Area& whole = block.area;
   for (int first = 0; first < whole.columns; first += kChannels) {
     const Area area = whole.part(whole.first_column + first, kChannels, 0, whole.depth);
-    const TransposedChannels channels(block.matrix, area, prefetcher);
+    const TransposedChannels channels(block.matrix, area);
     for (int channel = 0; channel < area.columns; ++channel) {
       alignas(Floats) float values[kScaleBlock];
       channels.read<kDtype>(channel, values);
       product.store_block(rows, 0, first + channel, values, 1.0f);
     }
   }
-}
-
-Prefetcher prefetcher_of(const Submatrix& block) {
-  return Prefetcher(codes_in(block.matrix, block.area));
 }
 
 void outer_tile(const RaggedOuter& problem, const Product& product, OuterTile tile,
@@ -94,14 +90,12 @@ void outer_tile(const RaggedOuter& problem, const Product& product, OuterTile ti
   const Totals totals = zeros_in(totals_of_this_thread(), tile.rows, tile.columns);
   for (int row = 0; row < tile.group.rows; row += kScaleBlock) {
     const Submatrix rhs = rhs_block(problem, tile, row);
-    store_lhs(product, lhs_block(problem, tile, row), rows.all, prefetcher_of(rhs));
+    store_lhs(product, lhs_block(problem, tile, row), rows.all);
 
     const bool is_last = row + kScaleBlock >= tile.group.rows;
-    const OuterTile upcoming = is_last && next.group.rows > 0 ? next : tile;
-    const int upcoming_row = is_last ? 0 : row + kScaleBlock;
-    prefetcher_of(lhs_block(problem, upcoming, upcoming_row)).request_all();
-    Projector(product, rows, rhs, totals)
-        .add_slab(rhs.area, prefetcher_of(rhs_block(problem, upcoming, upcoming_row)));
+    const Submatrix upcoming =
+        is_last ? rhs_block(problem, next, 0) : rhs_block(problem, tile, row + kScaleBlock);
+    Projector(product, rows, rhs, totals).add_slab(rhs.area, {upcoming.matrix, upcoming.area});
   }
   const int64_t first_row = tile.group.matrix_idx * problem.lhs.width + tile.first_row;
   for (int row = 0; row < tile.rows; ++row) {

@@ -12,7 +12,7 @@ constexpr int kPanelColumns = kPanelVectors * kLanes;
 // One pack of each column of a panel.
 using Packs = Bytes[kPanelVectors];
 
-// Packing four vectors requests half as many bytes. The product requests the other half.
+// Packing four vectors requests half as many bytes. The product requests the rest.
 constexpr int kPrefetchedPerFour = 2 * kVectorBytes;
 
 // Splits packs: each piece gets the first halves of its four, and then their second halves.
@@ -133,7 +133,7 @@ class Packer {
         round_up((matrix_.depth_first ? kPanelColumns : depth) * bits_ / 8, kVectorBytes);
     // What lies beside the area only reaches packs or lanes that nobody uses.
     if (depth == area.depth && window.can_read(runs, bytes)) {
-      read(window, runs, bytes, prefetcher);
+      read(window, runs, bytes, packs_, prefetcher);
     } else {
       read_padded(window, runs, bytes, prefetcher);
     }
@@ -141,21 +141,31 @@ class Packer {
   }
 
  private:
-  MEGAMOE_INLINE void read(const Window& window, int runs, int bytes, Prefetcher& prefetcher) {
+  MEGAMOE_INLINE void read(const Window& window, int runs, int bytes, Packs* packs,
+                           Prefetcher& prefetcher) const {
     if (!matrix_.depth_first) {
-      return (split_ ? pack_columns<uint16_t> : pack_columns<uint32_t>)(window, bytes, packs_,
+      return (split_ ? pack_columns<uint16_t> : pack_columns<uint32_t>)(window, bytes, packs,
                                                                         prefetcher);
     }
-    if (bits_ == 32) return pack_depths<32>(window, runs, split_, packs_, prefetcher);
-    if (bits_ == 16) return pack_depths<16>(window, runs, split_, packs_, prefetcher);
-    if (bits_ == 8) return pack_depths<8>(window, runs, split_, packs_, prefetcher);
-    pack_depths<4>(window, runs, split_, packs_, prefetcher);
+    if (bits_ == 32) return pack_depths<32>(window, runs, split_, packs, prefetcher);
+    if (bits_ == 16) return pack_depths<16>(window, runs, split_, packs, prefetcher);
+    if (bits_ == 8) return pack_depths<8>(window, runs, split_, packs, prefetcher);
+    pack_depths<4>(window, runs, split_, packs, prefetcher);
   }
 
+  // A weight gradient's depths are ragged in every group, so it pays to copy only the last few.
   MEGAMOE_OUTLINE void read_padded(const Window& window, int runs, int bytes,
                                    Prefetcher& prefetcher) {
+    constexpr int kDepthsInAnyPack = 8;
+    int in_place = matrix_.depth_first ? window.runs / kDepthsInAnyPack * kDepthsInAnyPack : 0;
+    if (in_place > 0 && window.can_read(in_place, bytes)) {
+      read(window, in_place, bytes, packs_, prefetcher);
+    } else {
+      in_place = 0;
+    }
     alignas(Bytes) uint8_t buffer[sizeof(room_)];
-    read(window.padded(runs, bytes, buffer), runs, bytes, prefetcher);
+    const Window rest = window.after(in_place).padded(runs - in_place, bytes, buffer);
+    read(rest, runs - in_place, bytes, packs_ + in_place * bits_ / 32, prefetcher);
   }
 
   const Weights& matrix_;

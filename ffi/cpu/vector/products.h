@@ -59,9 +59,10 @@ void store_block(const Rows& rows, int block_idx, int row, const float* values, 
 }
 
 template <class Isa, class Codes>
-constexpr Product kProduct = {
-    sizeof(RowBlock<typename Isa::Operand>), Decoder<Isa, Codes>::kSplitPacks,
-    store_block<Isa, Decoder<Isa, Codes>>, multiply<Isa, Decoder<Isa, Codes>>};
+constexpr Product kProduct = {sizeof(RowBlock<typename Isa::Operand>),
+                              Decoder<Isa, Codes>::kSplitPacks, kBusyRows<Decoder<Isa, Codes>>,
+                              store_block<Isa, Decoder<Isa, Codes>>,
+                              multiply<Isa, Decoder<Isa, Codes>>};
 
 // Null if `weights` is none of these.
 template <class Isa, class... Codes>

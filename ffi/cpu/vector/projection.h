@@ -42,11 +42,14 @@ class Slabs {
   int width_, depth_;
 };
 
-// The scales are few, and are requested at once.
-Prefetcher start_prefetching(const Weights& matrix, const Area& slab) {
-  if (matrix.scales) Prefetcher(scales_in(matrix, slab)).request_all();
-  return Prefetcher(codes_in(matrix, slab));
-}
+// What the walk over one slab fetches of the next.
+struct Lookahead {
+  Prefetcher codes, scales;
+
+  Lookahead(const Weights& matrix, const Area& slab)
+      : codes(codes_in(matrix, slab)),
+        scales(matrix.scales ? Prefetcher(scales_in(matrix, slab)) : Prefetcher()) {}
+};
 
 class Projector {
  public:
@@ -59,10 +62,11 @@ class Projector {
         packer_(weights.matrix, product.split_packs),
         scales_(product.dequantize ? kUnscaled : weights.matrix) {}
 
-  void add_slab(const Area& slab, Prefetcher prefetcher) {
+  void add_slab(const Area& slab, Lookahead next) {
     for (int depth = slab.first_depth; depth < slab.end_depth(); depth += kScaleBlock) {
       for (int column = slab.first_column; column < slab.end_column(); column += kPanelColumns) {
-        add_panel(slab.part(column, kPanelColumns, depth, kScaleBlock), prefetcher);
+        add_panel(slab.part(column, kPanelColumns, depth, kScaleBlock), next.codes);
+        next.scales.request_next(scales_.bytes_in_panel());
       }
     }
   }
@@ -70,10 +74,11 @@ class Projector {
  private:
   MEGAMOE_INLINE void add_panel(const Area& area, Prefetcher& prefetcher) {
     const int depth = (area.depth + depth_mask_) & ~depth_mask_;
-    void* packs = packer_.pack(area, depth, prefetcher);
+    Prefetcher& meanwhile = rows_.count < product_.busy_rows ? prefetcher : idle_;
+    void* packs = packer_.pack(area, depth, meanwhile);
     const Panel panel = {
         .packs = product_.dequantize ? product_.dequantize(matrix_, area, packs) : packs,
-        .scales = scales_.of(area, prefetcher),
+        .scales = scales_.of(area, meanwhile),
         .block_idx = area.first_depth / kScaleBlock,
         .columns = area.columns,
         .depth = depth,
@@ -90,6 +95,7 @@ class Projector {
   const int depth_mask_ = depth_multiple(matrix_.dtype) - 1;
   const int first_column_;
   const Totals totals_;
+  Prefetcher idle_;
   Packer packer_;
   PanelScales scales_;
 };
@@ -108,8 +114,8 @@ MEGAMOE_OUTLINE Totals project(const Product& product, const ChosenRows& rows,
   const Slabs slabs(weights);
   for (std::optional<Area> slab = slabs.first(), next; slab; slab = next) {
     next = slabs.after(*slab);
-    projector.add_slab(*slab, next ? start_prefetching(weights.matrix, *next)
-                                   : start_prefetching(upcoming.matrix, Slabs(upcoming).first()));
+    projector.add_slab(*slab, next ? Lookahead(weights.matrix, *next)
+                                   : Lookahead(upcoming.matrix, Slabs(upcoming).first()));
   }
   return totals;
 }

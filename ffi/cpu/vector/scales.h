@@ -19,9 +19,11 @@ class PanelScales {
     group_shift_ = std::countr_zero(unsigned(matrix.group));
     groups_ = matrix.groups(), column_blocks_ = matrix.column_blocks();
     bits_ = bits_of(matrix.scale_dtype);
+    bytes_in_panel_ = kPanelColumns * (kScaleBlock / span_) * bits_ / 8;
   }
 
   int span() const { return span_; }
+  int bytes_in_panel() const { return bytes_in_panel_; }
 
   MEGAMOE_INLINE const float* of(const Area& area, Prefetcher& prefetcher) {
     if (!matrix_.scales) return scales_[0];
@@ -89,6 +91,7 @@ class PanelScales {
 
   const Weights& matrix_;
   int span_ = kScaleBlock, group_shift_ = 0, groups_ = 0, column_blocks_ = 0, bits_ = 0;
+  int bytes_in_panel_ = 0;
   alignas(Floats) float scales_[kScaleBlock / kMinGroup][kPanelColumns];
   Area packed_ = {};  // The weights whose scales are in `packs_`.
   Packs packs_[kLanes];
