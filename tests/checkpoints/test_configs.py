@@ -168,7 +168,7 @@ def test_bfloat16_sends_no_token_to_other_experts(tmp_path):
 
 
 def test_a_shared_expert_beside_the_block_is_read_or_named(tmp_path):
-    model = TinyModel("granitemoeshared", shared_intermediate_size=40)
+    model = TinyModel("granitemoeshared", shared_intermediate_size=192)
     tiny.edit_config(model.save(tmp_path), lambda config: config.update(model_type="granitemoe"))
     assert_matches(MoE.from_pretrained(tmp_path, LAYER, quantize=False), model)
     tiny.edit_config(tmp_path, lambda config: config.pop("shared_intermediate_size"))
@@ -186,7 +186,7 @@ def test_any_feed_forward_tensor_beside_the_block_is_named(tmp_path, name):
         load_moe(tmp_path, LAYER, quantize=False)
 
 
-@pytest.mark.parametrize("width", [16, 32], ids=["gate_up is square", "down is square"])
+@pytest.mark.parametrize("width", [64, 128], ids=["gate_up is square", "down is square"])
 def test_qwen3_vl_is_published_transposed(tmp_path, width):
     model = TinyModel("qwen3_vl_moe", moe_intermediate_size=width)
     model.save(tmp_path, publishers_names=False)

@@ -54,13 +54,7 @@ def test_block_matches_transformers(model_type, tmp_path):
     for publishers_names in (True, False):
         folder = model.save(tmp_path / str(publishers_names), publishers_names)
         config, arrays = load_moe(folder, model.layer, quantize=False)
-        try:
-            y = apply_moe(config, arrays, X, TOKEN_IDS)[0]
-        except TypeError as error:  # PENDING
-            if "shared_weights" in str(error) or "activation must be" in str(error):
-                pytest.xfail("mega_moe lacks what this block needs")
-            raise
-        assert_tokens_close(y, expected, FLOAT32)
+        assert_tokens_close(apply_moe(config, arrays, X, TOKEN_IDS)[0], expected, FLOAT32)
 
 
 @pytest.mark.long

@@ -20,7 +20,7 @@ transformers = pytest.importorskip("transformers")
 
 from transformers.models.auto import configuration_auto, modeling_auto  # noqa: E402
 
-HIDDEN, VOCABULARY, LAYERS = 32, 24, 4
+HIDDEN, VOCABULARY, LAYERS = 128, 24, 4  # the CPU kernel takes widths in multiples of 64
 EXPERTS, TOP_K = 24, 3
 _TASKS = [
     "_FOR_IMAGE_TEXT_TO_TEXT",
@@ -45,8 +45,8 @@ _SIZES = {
     **_each("num_experts_per_tok moe_topk moe_top_k moe_k top_k_experts", TOP_K),
     **_each("intermediate_size ffn_hidden_size", HIDDEN),
     **_each("moe_intermediate_size expert_ffn_hidden_size", HIDDEN // 2),
-    **_each("shared_expert_intermediate_size shared_experts_intermediate_size", 24),
-    **_each("moe_shared_expert_intermediate_size share_expert_dim", 24),
+    **_each("shared_expert_intermediate_size shared_experts_intermediate_size", 192),
+    **_each("moe_shared_expert_intermediate_size share_expert_dim", 192),
     **_each("num_attention_heads num_key_value_heads n_heads", 2),
     **_each("q_lora_rank kv_lora_rank o_lora_rank", 8),
     **_each("vocab_size", VOCABULARY),
@@ -87,10 +87,10 @@ _OTHER_VALUES = {
     "n_group": 4,
     "topk_group": 2,
     "topk_method": "group_limited_greedy",
-    "shared_intermediate_size": 40,
+    "shared_intermediate_size": 192,
     "shared_expert_combination_strategy": "sum",
     "moe_normalize_expert_weights": None,
-    "moe_latent_size": 24,
+    "moe_latent_size": 64,
     "moe_norm_min": 1e-10,
     "zero_expert_num": 8,
     "rms_norm_eps": 0.25,
@@ -230,7 +230,7 @@ class TinyModel:
         tensors = {}
         for name, tensor in self._layer.state_dict(prefix=f"{self._prefix}.").items():
             if tensor.is_meta:  # outside the block, only the name matters
-                if tensor.numel() > 1 << 16:
+                if tensor.numel() > 1 << 14:
                     continue
                 tensor = torch.zeros(tensor.shape)
             elif not tensor.is_floating_point():
@@ -240,7 +240,7 @@ class TinyModel:
             elif tensor.ndim == 1:
                 tensor.normal_(1, 0.2)
             else:
-                tensor.normal_(0, 0.2)
+                tensor.normal_(0, 0.1)
             tensors[name] = tensor
         return tensors
 

@@ -65,7 +65,7 @@ def gated(function: str, limit: float | None = None, cap_after: bool = False) ->
 
 
 def ungated(function: str) -> Callable:
-    return Ungated(function)
+    return mm.ReLU2() if function == "relu2" else Ungated(function)
 
 
 def offset_swiglu(limit: float | None, alpha: float) -> Callable:

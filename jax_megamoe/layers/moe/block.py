@@ -110,16 +110,13 @@ def _run_experts(
     def own(array: Array, fill: int = 0) -> Array:
         return _own_rows(array, unsplit, fill) if unsplit else array
 
-    weighted: dict[str, Any] = (
-        {} if shared_weights is None else {"shared_weights": own(shared_weights)}
-    )
     y = mega_moe(
         own(x),
         own(topk_ids, -1),  # so that the padding is skipped
         own(topk_weights),
         experts,
         shared=shared,
-        **weighted,
+        shared_weights=None if shared_weights is None else own(shared_weights),
         activation=config.activation,
         compute_dtype=config.compute_dtype,
         axis_name=config.split,

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jax_megamoe import SwiGLU
 from jax_megamoe.layers.base import LayerConfig, check_compute_dtype
 from jax_megamoe.layers.state import Initializer, Weight, check_sizes
+from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import MATRICES
 from jax_megamoe.moe.routing import Score, check_choice, check_score
 
@@ -62,7 +63,7 @@ class MoEConfig(LayerConfig):
     num_experts: int
     top_k: int
     _: KW_ONLY
-    activation: Any = SwiGLU()  # noqa: RUF009
+    activation: Activation = SwiGLU()  # noqa: RUF009
     score: Score = "softmax"
     renormalize: bool = True
     scale: float = 1.0
@@ -90,7 +91,7 @@ class MoEConfig(LayerConfig):
     latent: int | None = None
     use_latent_bias: bool = False
     num_shared: int = 1
-    shared_activation: Any = None
+    shared_activation: Activation | None = None
     shared_weighting: Literal["sigmoid", "joint"] | None = None
     shared_scale: float = 1.0
     use_output_bias: bool = False
