@@ -5,11 +5,9 @@ from jax_megamoe.runtime import native
 KERNEL = native.load("cpu")
 
 
-@pytest.fixture(params=["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dot", "portable"])
+@pytest.fixture(params=KERNEL.instruction_sets())
 def instruction_set(request):
-    """Runs the test once on each instruction set."""
-    if request.param not in KERNEL.instruction_sets():
-        pytest.skip(f"this processor lacks {request.param}")
+    """Runs the test once on each instruction set that this processor has."""
     KERNEL.use_instruction_set(request.param)
     yield request.param
     KERNEL.use_instruction_set(KERNEL.instruction_sets()[0])

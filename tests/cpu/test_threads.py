@@ -57,15 +57,20 @@ np.save(sys.argv[1], random_case(dtype=np.float32).run("cpu"))
 
 def test_a_caller_with_a_small_stack():
     script = f"""
-import sys, threading
+import functools, sys, threading
 sys.path[:] = {sys.path!r}
 import jax
+import jax_megamoe as mm
 from support.moe_formats import FORMS
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 cases = [FORMS[name].case() for name in ("fp8", "f16", "f32 in_out")]
-expected, results = [case.run("cpu") for case in cases], []
+lhs, rhs = jax.numpy.ones((37, 20)), jax.numpy.ones((1, 20, 70))
+loss = lambda rhs: mm.ragged_dot(lhs, rhs, jax.numpy.int32([37]), implementation="cpu").sum()
+calls = [functools.partial(case.run, "cpu") for case in cases]
+calls.append(functools.partial(jax.jit(jax.grad(loss)), rhs))
+expected, results = [call() for call in calls], []
 threading.stack_size(192 << 10)
-thread = threading.Thread(target=lambda: results.extend(case.run("cpu") for case in cases))
+thread = threading.Thread(target=lambda: results.extend(call() for call in calls))
 thread.start()
 thread.join()
 assert all((y == wanted).all() for y, wanted in zip(results, expected, strict=True))

@@ -1,0 +1,109 @@
+"""The grouped products on each instruction set. Operands are small integers, so sums are exact."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from support import number_formats as nf
+from support.tolerance import assert_same_bits
+
+import jax_megamoe as mm
+
+BF16, F16, F32 = nf.BF16, np.float16, np.float32
+SIZES = np.int32([3, 0, 201, -5, 130, 7])
+ROWS, USED_ROWS = 350, 341
+GROUP_OF_ROW = np.repeat(np.arange(len(SIZES)), np.maximum(SIZES, 0))
+IN_GROUP = np.equal.outer(np.arange(len(SIZES)), GROUP_OF_ROW)
+
+WEIGHTS = {
+    "e4m3 in blocks": (nf.E4M3, (128, 128), F32),
+    "e4m3 in narrow blocks": (nf.E4M3, (128, 32), F32),
+    "mxfp4": (nf.E2M1, (1, 32), nf.E8M0),
+    "int4": (nf.INT4, (1, 64), BF16),
+    "int8": (np.int8, (1, 256), F16),
+}
+
+
+def integers(*shape):
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(F32)
+
+
+def rows_of(width, dtype):
+    """Those past the last group are NaN."""
+    return np.where(np.arange(ROWS)[:, None] < USED_ROWS, integers(ROWS, width), np.nan).astype(
+        dtype
+    )
+
+
+def exact_product(lhs, matrices):
+    result = np.zeros((ROWS, matrices.shape[2]), F32)
+    for chosen, matrix in zip(IN_GROUP, matrices, strict=True):
+        result[:USED_ROWS][chosen] = lhs[:USED_ROWS][chosen].astype(F32) @ matrix
+    return result
+
+
+def product(lhs, rhs, transpose):
+    return mm.ragged_dot(
+        lhs, rhs, SIZES, transpose_rhs=transpose, preferred_element_type=F32, implementation="cpu"
+    )
+
+
+@jax.jit
+def weight_gradient(lhs, dy):
+    rhs = np.zeros((len(SIZES), lhs.shape[1], dy.shape[1]), lhs.dtype)
+    op = functools.partial(mm.ragged_dot, lhs, group_sizes=SIZES, implementation="cpu")
+    return jax.vjp(op, rhs)[1](dy)[0]
+
+
+@jax.jit
+def input_gradient(rhs, dy):
+    lhs = np.zeros((ROWS, rhs.shape[2]), dy.dtype)
+    op = functools.partial(mm.ragged_dot, transpose_rhs=True, implementation="cpu")
+    return jax.vjp(lambda lhs: op(lhs, rhs, SIZES), lhs)[1](dy)[0]
+
+
+@pytest.mark.parametrize(("k", "n"), [(139, 531), (8, 70), (70, 8), (141, 3)])
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=np.dtype)
+def test_floats_of_any_width(dtype, k, n, instruction_set):
+    lhs, rhs, dy = rows_of(k, dtype), integers(len(SIZES), k, n), rows_of(n, dtype)
+    for transpose, stored in ((False, rhs), (True, rhs.mT)):
+        y = product(lhs, stored.astype(dtype), transpose)
+        np.testing.assert_array_equal(y, exact_product(lhs, rhs))
+    left, right = lhs[:USED_ROWS].astype(F32), dy[:USED_ROWS].astype(F32)
+    expected = np.stack([left[chosen].T @ right[chosen] for chosen in IN_GROUP])
+    np.testing.assert_array_equal(weight_gradient(lhs, dy), expected.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=np.dtype)
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_the_input_gradient_through_quantised_weights(name, dtype, instruction_set):
+    """Every scale is a power of two, so each one shows and none causes a rounding."""
+    qtype, block, scale_dtype = WEIGHTS[name]
+    codes, (n, k) = integers(len(SIZES), 141, 330), (141, 330)
+    scales = np.exp2(integers(len(SIZES), -(-n // block[0]), -(-k // block[1])))
+    values = codes * scales.repeat(block[0], 1).repeat(block[1], 2)[:, :n, :k]
+    rhs, dy = (
+        mm.QArray(codes.astype(qtype), scales.astype(scale_dtype), block=block),
+        rows_of(n, dtype),
+    )
+    np.testing.assert_array_equal(input_gradient(rhs, dy), exact_product(dy, values).astype(dtype))
+
+
+def test_int8_rows_may_hold_the_least_code(instruction_set):
+    rng = np.random.default_rng(0)
+    lhs, rhs = (rng.choice([-128, 127], s).astype(np.int8) for s in ((ROWS, 160), (6, 40, 160)))
+    y = product(mm.QArray(lhs, np.ones((1, 1), F32)), mm.QArray(rhs, np.ones((1, 1, 1), F32)), True)
+    np.testing.assert_array_equal(y, exact_product(lhs, rhs.mT.astype(F32)))
+
+
+@pytest.mark.parametrize("n", [8, 136])
+def test_chunks_of_rows_give_the_same_bits(n):
+    """A chunk holds 192 rows of this depth."""
+    rng, depth = np.random.default_rng(0), 4096
+    lhs, rhs = (rng.standard_normal(s, F32).astype(BF16) for s in ((ROWS, depth), (6, n, depth)))
+    last = USED_ROWS - SIZES[-1]
+    alone = mm.matmul(
+        lhs[last:USED_ROWS], rhs[-1], transpose_w=True, out_dtype=F32, implementation="cpu"
+    )
+    assert_same_bits(product(lhs, rhs, True)[last:USED_ROWS], alone)
