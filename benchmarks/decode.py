@@ -1,13 +1,20 @@
-"""Granite 3.1 1B decoding on the CPU: examples/generate.py's model beside llama.cpp at Q8_0."""
+"""Granite 3.1 1B decoding on the CPU: examples/generate.py's model beside llama.cpp."""
 
+import dataclasses
+import functools
 import importlib
 import pathlib
 import sys
 import time
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
-from benchmarks import harness, llama_cpp
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import harness, host, llama_cpp
 from benchmarks.harness import Contender, Missing, Step, Timed
 from benchmarks.report import Section
 from jax_megamoe.checkpoints import Checkpoint
@@ -15,22 +22,50 @@ from jax_megamoe.checkpoints import Checkpoint
 QUESTION = "What is the capital of France? Describe that city at length."
 NUM_TOKENS = 48
 
+PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
+"""llama.cpp's format for each of ours. Both multiply the experts by rows rounded to int8."""
+
 _ROOT = pathlib.Path(__file__).parent.parent
-_GGUF = _ROOT / "build" / "granite-q8_0.gguf"
 
 
 def decode(seconds: float) -> Iterator[Section]:
     """Both answer the same prompt greedily. Loading, compiling and the prompt are not timed."""
+    comparisons = [_compare(format, kind, seconds) for format, kind in PEERS.items()]
+    note = ""
+    if "llama.cpp" in comparisons[0].timings:
+        note = f"llama.cpp was built with {', '.join(llama_cpp.features(_gguf('Q8_0')))}."
+    title = f"Granite 3.1 1B: one token, over an answer of {NUM_TOKENS}"
+    yield Section(title, comparisons, host.machine(), note=note)
+
+
+def _compare(format: str, kind: str, seconds: float) -> harness.Comparison:
+    @functools.cache
+    def model() -> Any:
+        options = {"format": format, "compute_dtype": jnp.int8, "implementation": "cpu"}
+        return _example("granite").load(_checkpoint_and_prompt()[0], **options)
+
     workload = harness.Workload(
-        f"One token, over an answer of {NUM_TOKENS}",
+        f"{format} beside {kind}",
         lambda answer: None if "Paris" in answer else f"it answered {answer!r}",
     )
-    ours, peer = Contender("examples/generate.py", _ours), Contender("llama.cpp Q8_0", _llama_cpp)
+    ours = Contender("examples/generate.py", lambda: _ours(model()))
+    peer = Contender("llama.cpp", functools.partial(_llama_cpp, kind))
     comparison = harness.compare(workload, ours, [peer], seconds)
-    notes = [f"{name}: {1 / t.median:.1f} tokens/s." for name, t in comparison.timings.items()]
-    if peer.name in comparison.timings:
-        notes.append(f"llama.cpp was built with {', '.join(llama_cpp.features(_GGUF))}.")
-    yield Section("Granite 3.1 1B, end to end", [comparison], note=" ".join(notes))
+    return (
+        dataclasses.replace(comparison, **_cost_of_a_token(model()))
+        if comparison.ours
+        else comparison
+    )
+
+
+def _cost_of_a_token(model: Any) -> dict[str, float]:
+    """It reads every weight once, apart from the experts that it does not choose."""
+    share = model.settings.num_experts_per_tok / model.experts.gate.shape[1]
+    parts = [((model.embedding, model.layers), 1), (model.experts, share)]
+    leaves = [(leaf, used) for part, used in parts for leaf in jax.tree.leaves(part)]
+    counts = np.array([leaf.size * used for leaf, used in leaves])
+    bits = np.array([jax.dtypes.itemsize_bits(leaf.dtype) for leaf, _ in leaves])
+    return {"flops": 2 * float(counts.sum()), "bytes_moved": float(counts @ bits) / 8}
 
 
 def _example(name: str) -> ModuleType:
@@ -48,13 +83,12 @@ def _checkpoint_and_prompt() -> tuple[Checkpoint, str]:
     return checkpoint, _example("generate").chat_prompt(checkpoint, QUESTION)
 
 
-def _ours() -> Step:
+def _ours(model: Any) -> Step:
     from tokenizers import Tokenizer
 
     checkpoint, prompt = _checkpoint_and_prompt()
     tokenizer = Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
     granite = _example("granite")
-    model = granite.load(checkpoint, implementation="cpu")
 
     def step(_: int) -> Timed:
         stream = granite.generate(model, tokenizer.encode(prompt).ids, NUM_TOKENS)
@@ -64,12 +98,17 @@ def _ours() -> Step:
     return step
 
 
-def _llama_cpp() -> Step:
+def _llama_cpp(kind: str) -> Step:
     llama_cpp.require_program()
-    checkpoint, prompt = _checkpoint_and_prompt()
-    if not _GGUF.exists():
-        _GGUF.parent.mkdir(exist_ok=True)
-        unfinished = _GGUF.with_suffix(".part")
-        llama_cpp.write_gguf(checkpoint, unfinished)
-        unfinished.rename(_GGUF)
-    return lambda _: llama_cpp.complete(_GGUF, prompt, NUM_TOKENS)
+    path, prompt = _gguf(kind), _checkpoint_and_prompt()[1]
+    return lambda _: llama_cpp.complete(path, prompt, NUM_TOKENS)
+
+
+def _gguf(kind: str) -> pathlib.Path:
+    path = _ROOT / "build" / f"granite-{kind.lower()}.gguf"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        unfinished = path.with_suffix(".part")
+        llama_cpp.write_gguf(_checkpoint_and_prompt()[0], unfinished, kind)
+        unfinished.rename(path)
+    return path

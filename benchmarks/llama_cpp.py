@@ -65,11 +65,11 @@ def q4_0(matrix: Any) -> mm.QArray:
     return mm.QArray(codes.reshape(matrix.shape).astype(jnp.int4), scale, block=(1, 32))
 
 
-def write_gguf(checkpoint: Checkpoint, path: pathlib.Path) -> None:
-    """Matrices go to Q8_0. Norms and routers stay in float32, as llama.cpp's converter has them."""
+def write_gguf(checkpoint: Checkpoint, path: pathlib.Path, kind: str) -> None:
+    """All matrices go to `kind`, such as Q8_0. Norms and routers stay in float32, as is usual."""
     import gguf
 
-    writer, q8 = gguf.GGUFWriter(path, "granitemoe"), gguf.GGMLQuantizationType.Q8_0
+    writer, qtype = gguf.GGUFWriter(path, "granitemoe"), gguf.GGMLQuantizationType[kind]
     _add_settings(writer, checkpoint.config)
     _add_vocabulary(writer, checkpoint)
     for name, tensor in _tensors(checkpoint):
@@ -77,7 +77,7 @@ def write_gguf(checkpoint: Checkpoint, path: pathlib.Path) -> None:
         if tensor.ndim == 1 or name.endswith("ffn_gate_inp"):
             writer.add_tensor(f"{name}.weight", tensor)
         else:
-            writer.add_tensor(f"{name}.weight", gguf.quantize(tensor, q8), raw_dtype=q8)
+            writer.add_tensor(f"{name}.weight", gguf.quantize(tensor, qtype), raw_dtype=qtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

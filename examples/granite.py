@@ -203,9 +203,17 @@ def _decoder_on_rank(
 
     def block(carry: tuple[Array, Cache], step: tuple[Array, dict]) -> tuple[tuple, Array]:
         (x, cache), (index, layer) = carry, step
-        qkv = _linear(_rms_norm(settings, x, layer["attention_norm"]), layer["qkv"])
+
+        def linear(x: Array, name: str) -> Array:
+            # Taking a layer's matrix from the stack copies it, which would dominate one token.
+            is_decoding = len(x) == 1
+            return (
+                _linear_at(x, model.layers[name], index) if is_decoding else _linear(x, layer[name])
+            )
+
+        qkv = linear(_rms_norm(settings, x, layer["attention_norm"]), "qkv")
         mixed, cache = _attend(settings, qkv, rotation, cache, index, start)
-        x += settings.residual_multiplier * _linear(mixed, layer["out"])
+        x += settings.residual_multiplier * linear(mixed, "out")
 
         moe_input = _rms_norm(settings, x, layer["moe_norm"])
         router_logits = jnp.dot(moe_input, layer["router"], precision="highest")
@@ -269,9 +277,20 @@ def _head(model: Granite, x: Array) -> Array:
 
 
 def _linear(x: Array, matrix: Array | mm.QArray) -> Array:
-    """`x @ matrix.T`. Tensor cores multiply int8 weights by 16-bit rows."""
-    rows = x.astype(jnp.bfloat16) if isinstance(matrix, mm.QArray) else x
-    return mm.matmul(rows, matrix, transpose_w=True, out_dtype=x.dtype)
+    """`x @ matrix.T`."""
+    return mm.matmul(_rows_for(matrix, x), matrix, transpose_w=True, out_dtype=x.dtype)
+
+
+def _linear_at(x: Array, stack: Array | mm.QArray, index: Array) -> Array:
+    """`x @ stack[index].T`, in place: a grouped product in which one group has all the rows."""
+    sizes = len(x) * jax.nn.one_hot(index, stack.shape[0], dtype=jnp.int32)
+    rows = _rows_for(stack, x)
+    return mm.ragged_dot(rows, stack, sizes, transpose_rhs=True, preferred_element_type=x.dtype)
+
+
+def _rows_for(matrix: Array | mm.QArray, x: Array) -> Array:
+    """Tensor cores multiply int8 weights by 16-bit rows."""
+    return x.astype(jnp.bfloat16) if isinstance(matrix, mm.QArray) else x
 
 
 def _as_float(matrix: Array | mm.QArray) -> Array:
