@@ -89,7 +89,7 @@ def locate(checkpoint: Checkpoint, family: Family, layer: int) -> StoredBlock:
     """A layer's block, found by its router."""
     if isinstance(layer, bool) or not hasattr(layer, "__index__"):
         raise TypeError(f"layer must be an int; got {layer!r}")
-    prefixes = [f"{layers}{operator.index(layer)}." for layers in names.LAYERS]
+    prefixes = [f"{layers}{operator.index(layer)}." for layers in family.layers]
     for prefix in prefixes:
         for module in family.blocks:
             if (block := StoredBlock(checkpoint, family, prefix, module)).find("router"):

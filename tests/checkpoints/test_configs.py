@@ -132,6 +132,11 @@ def test_a_layer_takes_its_own_values():
     assert [(block.top_k, block.num_experts) for block in blocks] == [(1, 64), (2, 64), (3, 16)]
 
 
+def test_qwen_may_have_no_shared_expert():
+    block = describe("qwen2_moe", {"shared_expert_intermediate_size": 0})
+    assert block == describe("qwen3_moe", {})
+
+
 def test_inklings_publisher_calls_the_experts_width_otherwise():
     block = describe("inkling", {"intermediate_size": 48, "dense_intermediate_size": 96})
     assert (block.intermediate, block.shared_intermediate) == (48, 48)
@@ -243,7 +248,7 @@ def test_model_type_overrides_the_configs(tmp_path):
 def test_a_user_adds_a_family(tmp_path, own_families):
     def rename(name, tensor):
         name = name.replace("mlp.gate.", "ff.chooser.").replace("mlp.experts.", "ff.")
-        return re.sub(r"ff\.(\w+)_proj", r"ff.w_\1", name), tensor
+        return re.sub(r"ff\.(\w+)_proj", r"ff.w_\1", name.replace("model.layers", "h")), tensor
 
     def relabel(config):
         config.update(model_type="my_moe", raw_weights=not config.pop("norm_topk_prob"))
@@ -254,6 +259,7 @@ def test_a_user_adds_a_family(tmp_path, own_families):
     family = FAMILIES["mixtral"].but(
         intermediate=Key("moe_intermediate_size"),
         renormalize=Derived(lambda raw: not raw, Key("raw_weights", default=False)),
+        layers=("h.",),
         blocks=("ff.",),
         tensors={"router": ("chooser.weight",)},
         experts=(layouts.fused("", "w_gate_up", "w_down", stacked=True),),

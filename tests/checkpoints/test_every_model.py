@@ -16,12 +16,16 @@ from jax_megamoe.checkpoints.families import LEFT_OUT, find_family
 from jax_megamoe.layers.moe import apply_moe
 from jax_megamoe.nnx import MoE
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore:Initializing zero-element tensors"),
+]
 
 FLOAT32 = (1e-4, 1e-4)
 TYPES = every_model.model_types()
 REFUSED = [name for name in TYPES if name.replace("-", "_") in LEFT_OUT]
 LOADED = [name for name in TYPES if name not in REFUSED]
+TEXT_MODELS = [name for name in every_model.text_types() if name.removesuffix("_text") in FAMILIES]
 
 # Step's config overwrites its activation, and Phi's router makes two choices whatever it is told.
 CANNOT_CHANGE = {"step3p7": {"hidden_act"}, "phimoe": {"num_experts_per_tok"}}
@@ -40,7 +44,7 @@ def keys_at_default(model):
     return {key for key, (value, default) in model.keys_read().items() if value == default}
 
 
-@pytest.mark.parametrize("model_type", LOADED)
+@pytest.mark.parametrize("model_type", [*LOADED, "kimi_k25"])  # which only wraps another type
 def test_block_matches_transformers(model_type, tmp_path):
     usual = TinyModel(model_type)
     full = json.loads(usual.model.config.to_json_string(use_diff=False))
@@ -58,7 +62,7 @@ def test_block_matches_transformers(model_type, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model_type", LOADED)
+@pytest.mark.parametrize("model_type", LOADED + TEXT_MODELS)
 def test_the_usual_config_on_four_ranks(model_type, tmp_path):
     model, mesh = TinyModel(model_type), make_mesh("cpu", (4,), ("ep",))
     block = MoE.from_pretrained(model.save(tmp_path), model.layer, quantize=False, mesh=mesh)

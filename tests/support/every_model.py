@@ -116,6 +116,13 @@ def model_types():
     return sorted(f if f in types else max(types, key=parts) for f, types in by_folder.items())
 
 
+def text_types():
+    """The text models of multimodal types, which can be saved on their own."""
+    return [
+        name for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name.endswith("_text")
+    ]
+
+
 def _model_name(model_type):
     for task in _TASKS:
         if name := getattr(modeling_auto, f"MODEL{task}_MAPPING_NAMES").get(model_type):

@@ -232,6 +232,7 @@ _add(
     DEEPSEEK_V3.but(
         activation=glu("silu", LIMIT),
         shared_activation=glu(),
+        # transformers saves the shared expert's gate under the name of the attention's.
         shared=(*names.SHARED, separate("shared_experts.", "linear_gate", "up_proj", "down_proj")),
     ),
     routed_scaling_factor=2.827,
@@ -276,14 +277,15 @@ _add(
     ),
 )
 
+_EITHER_WIDTH = Key("moe_intermediate_size", "intermediate_size")
 _add(
     "deepseek_v4",
     SIGMOID.but(
-        intermediate=(_V4_WIDTH := Key("moe_intermediate_size", "intermediate_size")),
+        intermediate=_EITHER_WIDTH,
         activation=glu(limit=LIMIT),
         score=Key("scoring_func", default="sqrtsoftplus", values=SCORES),
         scale=SCALE,
-        shared_intermediate=_V4_WIDTH,
+        shared_intermediate=_EITHER_WIDTH,
         use_shared_bias=MLP_BIAS,
     ),
     routed_scaling_factor=1.5,
@@ -368,6 +370,13 @@ _add(
     ),
 )
 
+# Inkling's publisher calls the experts' width intermediate_size, and the dense layers' otherwise.
+_INKLING_WIDTH = Derived(
+    lambda dense, width, moe_width: width if dense else moe_width,
+    Key("dense_intermediate_size", default=None),
+    Key("intermediate_size", default=24576),
+    Key("moe_intermediate_size", default=3072),
+)
 _inkling = SIGMOID.but(
     scale=Key("route_scale", "routed_scaling_factor", default=8.0),
     experts=(
@@ -378,15 +387,7 @@ _inkling = SIGMOID.but(
 _add(
     "inkling inkling_mm_model",
     _inkling.but(
-        # Its publisher calls the experts' width intermediate_size, and the dense layers' otherwise.
-        intermediate=(
-            _INKLING_WIDTH := Derived(
-                lambda dense, width, moe_width: width if dense else moe_width,
-                Key("dense_intermediate_size", default=None),
-                Key("intermediate_size", default=24576),
-                Key("moe_intermediate_size", default=3072),
-            )
-        ),
+        intermediate=_INKLING_WIDTH,
         use_global_scale=True,
         num_shared=NUM_SHARED,
         shared_intermediate=_INKLING_WIDTH,
@@ -403,7 +404,7 @@ _add(
 _add(
     "inkling2 inkling2_loop",
     _inkling.but(
-        intermediate=Key("moe_intermediate_size", "intermediate_size"),
+        intermediate=_EITHER_WIDTH,
         activation=Derived(
             SiTU, Key("mlp_gate_softcap", default=4.0), Key("mlp_up_softcap", default=25.0)
         ),

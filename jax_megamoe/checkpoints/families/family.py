@@ -11,7 +11,7 @@ from jax_megamoe.checkpoints.layouts import Layout
 from jax_megamoe.layers.moe import MoEConfig
 
 _OPTIONS = [option.name for option in fields(MoEConfig)]
-_NAMES = ("blocks", "tensors", "experts", "shared")
+_NAMES = ("layers", "blocks", "tensors", "experts", "shared")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Family:
     Attributes:
         options: `MoEConfig`'s keywords, each a constant, a `Key` or `Derived`.
         defaults: values of keys that config.json may lack, where they are not the `Key`'s own.
+        layers: what may come before a layer's number in a tensor's name.
         blocks: what the block may be called in its layer.
         tensors: for each entry of the state but the experts', its spellings in the block.
         experts, shared: the layouts that the routed and the shared experts may be stored in.
@@ -28,6 +29,7 @@ class Family:
 
     options: Mapping[str, Any]
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    layers: tuple[str, ...] = names.LAYERS
     blocks: tuple[str, ...] = names.BLOCKS
     tensors: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: names.TENSORS)
     experts: tuple[Layout, ...] = names.EXPERTS
@@ -36,7 +38,7 @@ class Family:
     def __post_init__(self) -> None:
         if unknown := [name for name in self.options if name not in _OPTIONS]:
             raise TypeError(f"{unknown[0]!r} is no option of MoE, nor one of {', '.join(_NAMES)}")
-        for key, spellings in {"blocks": self.blocks, **self.tensors}.items():
+        for key, spellings in dict(self.tensors, layers=self.layers, blocks=self.blocks).items():
             if isinstance(spellings, str):
                 raise TypeError(f"{key} needs a tuple of spellings, such as ({spellings!r},)")
         for key in ("experts", "shared"):
@@ -44,7 +46,7 @@ class Family:
                 raise TypeError(f"{key} needs a tuple of layouts, such as (layouts.fused(...),)")
 
     def but(self, **changes: Any) -> Self:
-        """This family with other options, `blocks`, `experts` or `shared`, or further `tensors`."""
+        """This family with other options or names. `tensors` replaces only the entries given."""
         changed = {name: changes.pop(name) for name in _NAMES if name in changes}
         changed["tensors"] = {**self.tensors, **changed.get("tensors", {})}
         return replace(self, options={**self.options, **changes}, **changed)

@@ -11,6 +11,7 @@ LAYERS = (
     *("model.layers.", "layers.", "backbone.layers.", "transformer.blocks.", "blocks."),
     *("model.language_model.layers.", "language_model.model.layers.", "language_model.layers."),
     *("model.llm.layers.", "model.decoder.layers.", "decoder.layers."),
+    "language_model.model.blocks.",  # Kimi K2.5, as transformers saves it
     *("thinker.model.layers.", "thinker.model.language_model.layers."),
 )
 BLOCKS = ("mlp.", "block_sparse_moe.", "ffn.", "feed_forward.", "moe.", "mixer.")

@@ -59,7 +59,10 @@ MIXTRAL = Family(
 QWEN3 = MIXTRAL.but(intermediate=MOE_WIDTH, renormalize=RENORMALIZE)
 """The same, with renormalising as a choice."""
 
-QWEN2 = QWEN3.but(shared_intermediate=SHARED_WIDTH, shared_weighting="sigmoid")
+QWEN2 = QWEN3.but(
+    shared_intermediate=SHARED_WIDTH,
+    shared_weighting=Derived(lambda width: "sigmoid" if width else None, SHARED_WIDTH),
+)
 """With a shared expert that each token weighs."""
 
 SIGMOID = MIXTRAL.but(intermediate=MOE_WIDTH, score="sigmoid", use_choice_bias=True)
