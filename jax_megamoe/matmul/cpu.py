@@ -12,6 +12,7 @@ from jax_megamoe.matmul import reference, staging
 from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape, sizes
 from jax_megamoe.quant import QArray, formats, layout
 from jax_megamoe.runtime import kernel_call
+from jax_megamoe.runtime.arguments import values
 from jax_megamoe.runtime.kernel_call import KernelCall
 from jax_megamoe.runtime.weights import SCALE_BLOCK, weight_operands
 
@@ -73,8 +74,8 @@ def _inputs(operands: Operands, options: Options) -> dict[str, jax.Array]:
     x, w = staging.as_rows(operands.x), operands.w
     inputs = _rows(x) | _weights(staging.without_zero_point(w), options.transpose_w)
     # x's own zero points are in its rows already.
-    values = reference.values(x, jnp.float32)
-    zero_points = staging.zero_point_term(values, w, int(options.transpose_w))
+    rows = values(x, jnp.float32)
+    zero_points = staging.zero_point_term(rows, w, int(options.transpose_w))
     addend = staging.addend(operands.addend, zero_points, sizes(operands, options)[2])
     return inputs if addend is None else inputs | {"addend": addend}
 
@@ -84,7 +85,7 @@ def _rows(x: Matrix) -> dict[str, jax.Array]:
     if not isinstance(x, QArray):
         return {"x": x}
     if x.zero_point is not None or staging.group_size(x, 1) % SCALE_BLOCK:
-        return {"x": reference.values(x, jnp.float32)}
+        return {"x": values(x, jnp.float32)}
     # Every code is exact in bfloat16, which some processors multiply twice as fast.
     codes = formats.decode(x.qvalue, x.qtype).astype(jnp.bfloat16)
     return {"x": codes, "x.scale": layout.reblocked(x, 1, SCALE_BLOCK).scale.astype(jnp.float32)}

@@ -15,6 +15,7 @@ from jax_megamoe.matmul import primitive, reference
 from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import axes
+from jax_megamoe.runtime.arguments import values
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -65,5 +66,5 @@ def _product(x: Matrix, w: Matrix, options: Options) -> jax.Array:
     """`x @ w` in the one dtype that the float operands and the result share, or else float32."""
     dtypes = {options.out_dtype, *(m.dtype for m in (x, w) if not isinstance(m, QArray))}
     dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
-    x, w = reference.values(x, dtype), reference.values(w, dtype)
+    x, w = values(x, dtype), values(w, dtype)
     return reference.dot(x, w, options.transpose_w, dtype)

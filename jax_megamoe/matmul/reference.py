@@ -6,7 +6,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_megamoe.matmul.operands import Matrix, Operands, Options
-from jax_megamoe.quant import QArray, dequantize, formats, layout
+from jax_megamoe.quant import QArray, formats, layout
+from jax_megamoe.runtime.arguments import values
 
 MAX_INT32_DEPTH = 2**31 // 128**2 - 1
 """The longest sum of int8 products that cannot overflow int32."""
@@ -51,12 +52,6 @@ def dot(x: jax.Array, w: jax.Array, transpose_w: bool, dtype: DTypeLike) -> jax.
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     contracted = ((x.ndim - 1,), (1 if transpose_w else 0,))
     return lax.dot_general(x, w, (contracted, ((), ())), precision, dtype)
-
-
-def values(matrix: Matrix, dtype: DTypeLike) -> jax.Array:
-    if isinstance(matrix, QArray):
-        return dequantize(matrix, dtype)
-    return matrix if matrix.dtype == dtype else formats.widened(matrix).astype(dtype)
 
 
 def sums_in_int32(x: QArray, w: QArray, transpose_w: bool) -> bool:

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jax_megamoe.matmul import reference
 from jax_megamoe.matmul.operands import Matrix
 from jax_megamoe.quant import QArray, dequantize, formats, layout
+from jax_megamoe.runtime.arguments import values
 from jax_megamoe.runtime.weights import SCALE_BLOCK
 
 _FP8 = (np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2))
@@ -69,10 +70,10 @@ def zero_point_term(x: Matrix, w: Matrix, k_axis: int) -> jax.Array | None:
     """What the zero points add to the product: each meets one group's sum of the other matrix."""
     term = None
     if isinstance(w, QArray) and w.zero_point is not None:
-        rows = reference.values(without_zero_point(x), jnp.float32)
+        rows = values(without_zero_point(x), jnp.float32)
         term = _offsets_times(w, w.zero_point, k_axis, rows).T
     if isinstance(x, QArray) and x.zero_point is not None:
-        columns = jnp.moveaxis(reference.values(w, jnp.float32), k_axis, 1)
+        columns = jnp.moveaxis(values(w, jnp.float32), k_axis, 1)
         other = _offsets_times(x, x.zero_point, 1, columns)
         term = other if term is None else term + other
     return term

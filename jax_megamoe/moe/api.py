@@ -12,6 +12,7 @@ from jax import lax
 
 from jax_megamoe.moe import checks, formats, primitive
 from jax_megamoe.moe.activations import Activation, SwiGLU
+from jax_megamoe.moe.callables import checked_activation
 from jax_megamoe.moe.experts import Experts, is_stacked
 from jax_megamoe.moe.formats import Format
 from jax_megamoe.moe.lora import LoRA, checked_lora, of_layer
@@ -89,13 +90,15 @@ def mega_moe(
     tokens = tokens._replace(
         shared_weights=checks.checked_shared_weights(shared_weights, shared, tokens)
     )
-    activation, activation_arguments = checks.checked_activation(activation, experts, shared)
+    activation, activation_arguments = checked_activation(activation, experts, shared)
     compute_dtype = checks.checked_compute_dtype(compute_dtype, experts)
     layer, lora = checks.checked_layer(layer, experts, shared), checked_lora(lora, experts)
     axes = named_axes.as_axes(axis_name)
     num_ranks = named_axes.count_ranks(axes)
     checks.check_num_experts(num_experts, experts.num_experts, num_ranks, bool(axes))
-    tensor_axes = checks.checked_tensor_axes(tensor_axis, axes)
+    tensor_axes = checks.checked_tensor_axes(
+        tensor_axis, axes, tokens, experts=experts, shared=shared
+    )
     if workspace is not None:
         check_workspace(workspace, "moe", axes)
 

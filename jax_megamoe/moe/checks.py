@@ -1,10 +1,7 @@
 """Checks the arguments of `mega_moe`, and brings them into the form in `operands.py`."""
 
 import dataclasses
-import functools
-import inspect
 import numbers
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -12,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_megamoe.moe import formats
-from jax_megamoe.moe.activations import FUSED, Activation, ReLU2
 from jax_megamoe.moe.experts import BIASES, Experts, is_stacked, matrices_of
 from jax_megamoe.moe.operands import Tokens
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
@@ -38,11 +34,28 @@ def checked_implementation(implementation: str | None, ragged_dot: Any) -> str |
     return "xla"
 
 
-def checked_tensor_axes(tensor_axis: Any, expert_axes: axes.Axes) -> axes.Axes:
+def checked_tensor_axes(
+    tensor_axis: Any, expert_axes: axes.Axes, tokens: Tokens, **stacks: Experts | None
+) -> axes.Axes:
     names = axes.as_axes(tensor_axis, "tensor_axis")
     axes.count_ranks(names, "tensor_axis")
     if set(names) & set(expert_axes):
         raise ValueError(f"tensor_axis and axis_name must differ, got {names} and {expert_axes}")
+    for axis in axes.tracked_axes(names):
+        if axes.count_ranks((axis,)) == 1:
+            continue
+        if axis in axes.varying_axes(tokens):
+            raise ValueError(
+                f"x and its routing must be the same along tensor_axis {axis!r}, and their type "
+                'says that they vary: replicate them, or use all_gather(..., to="invarying")'
+            )
+        for name, experts in stacks.items():
+            for field, matrix in matrices_of(experts).items() if experts else ():
+                if axis not in axes.varying_axes(matrix):
+                    raise ValueError(
+                        f"{name}.{field} is whole on every rank of tensor_axis {axis!r}, and would "
+                        "count once for each: split its I over that axis"
+                    )
     return names
 
 
@@ -94,49 +107,6 @@ def checked_shared_weights(
             f"expert, got {weights.shape}"
         )
     return weights.astype(jnp.float32)
-
-
-def checked_activation(
-    activation: Any, experts: Experts, shared: Experts | None
-) -> tuple[Activation, Any]:
-    """A function that `jit` can hash, and the arrays that it takes first, if any."""
-    if not callable(activation) or isinstance(activation, type):
-        raise TypeError(
-            f"activation must be SwiGLU(), GeGLU(), SiTU() or a function, got {activation!r}"
-        )
-    is_gated = experts.gate is not None
-    if shared is not None and is_gated != (shared.gate is not None):
-        raise ValueError("experts and shared have one activation, so both need a gate, or neither")
-    if type(activation) not in (FUSED if is_gated else (ReLU2,)):
-        _try_out(activation, is_gated, experts.intermediate)
-    arguments = None
-    if isinstance(activation, jax.tree_util.Partial):
-        arguments = jax.tree.map(jnp.asarray, (activation.args, activation.keywords))
-        activation = activation.func
-    is_hashable = isinstance(activation, Hashable)
-    return activation if is_hashable else functools.partial(activation), arguments
-
-
-def _try_out(activation: Activation, is_gated: bool, intermediate: int) -> None:
-    rows = jax.ShapeDtypeStruct((2, intermediate), jnp.float32)
-    takes = "(gate, up)" if is_gated else "(up) alone, as ReLU2() does: the experts have no gate"
-    try:
-        inspect.signature(activation).bind(*[rows] * (1 + is_gated))
-    except TypeError as error:
-        raise TypeError(f"activation must take {takes}; got {activation!r}") from error
-
-    def call(function: Any, *inputs: jax.Array) -> jax.Array:
-        return (function or activation)(*inputs)
-
-    with_arrays = activation if isinstance(activation, jax.tree_util.Partial) else None
-    traced, result = jax.make_jaxpr(call, return_shape=True)(with_arrays, *[rows] * (1 + is_gated))
-    if getattr(result, "shape", None) != rows.shape:
-        raise ValueError(f"activation must keep the shape {rows.shape} of its rows, got {result}")
-    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
-        raise ValueError(
-            "activation closes over a traced array: pass it as an argument, with "
-            "activation=jax.tree_util.Partial(function, array)"
-        )
 
 
 def checked_layer(layer: Any, experts: Experts, shared: Experts | None) -> jax.Array:

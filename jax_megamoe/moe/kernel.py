@@ -29,7 +29,7 @@ def moe_call(
 
     With `timeline_events`, its result "timeline" holds up to that many events of each warp.
     """
-    slots_each = operands.tokens.ids.size / (operands.experts.num_experts * options.tuning.spread)
+    slots_each = operands.tokens.ids.size / (operands.experts.num_experts * options.spread)
     call = _call(implementation, operands, options, timeline_events)
     return call.configured(options.tuning.variant, functools.partial(_misfit, slots_each))
 

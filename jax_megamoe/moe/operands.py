@@ -48,6 +48,7 @@ class Options:
         token_axes: Those of `axes` over which the tokens are sharded too.
         ragged_dot: The caller's own `lax.ragged_dot_general`.
         x_dtype: What the caller's x counts as. Beside 8-bit rows, gradients multiply in it.
+        spread: Over how many ranks' experts the ids fall, once those ranks' tokens are gathered.
     """
 
     format: Format
@@ -60,11 +61,10 @@ class Options:
     workspace: PeerWorkspace | None = None
     ragged_dot: Callable[..., jax.Array] | None = None
     x_dtype: Any = jnp.bfloat16
+    spread: int = 1
 
     def on_one_rank(self, spread: int = 1) -> "Options":
-        """For tokens whose ids fall on the experts of `spread` ranks."""
-        tuning = dataclasses.replace(self.tuning, spread=spread)
-        return dataclasses.replace(self, axes=(), token_axes=(), workspace=None, tuning=tuning)
+        return dataclasses.replace(self, axes=(), token_axes=(), workspace=None, spread=spread)
 
 
 def routed_to_all(tokens: Tokens, shared: Experts) -> Tokens:

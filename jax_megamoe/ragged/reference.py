@@ -11,8 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.quant import QArray, dequantize
-from jax_megamoe.quant.formats import widened
 from jax_megamoe.ragged.operands import (
     Operands,
     Options,
@@ -22,6 +20,7 @@ from jax_megamoe.ragged.operands import (
     result_shape,
 )
 from jax_megamoe.runtime import bits
+from jax_megamoe.runtime.arguments import values
 from jax_megamoe.runtime.axes import vary_alike, varying_axes
 
 _MIN_TILE_ROWS, _MAX_TILE_ROWS = 4, 512
@@ -69,12 +68,6 @@ def _outer(operands: Operands, options: Options, dtype: np.dtype, result: jax.Ar
         return lax.dynamic_update_index_in_dim(result, total, group, 0)
 
     return groups.for_each(run_group, result)
-
-
-def values(array: jax.Array | QArray, dtype: np.dtype) -> jax.Array:
-    if isinstance(array, QArray):
-        return dequantize(array, dtype)
-    return array if array.dtype == dtype else widened(array).astype(dtype)
 
 
 def _times(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:

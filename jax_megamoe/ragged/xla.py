@@ -8,8 +8,8 @@ from jax import lax
 
 from jax_megamoe.quant import QArray
 from jax_megamoe.ragged.operands import Operands, Options, Product, group_bounds, is_16_bit
-from jax_megamoe.ragged.reference import values
 from jax_megamoe.runtime import choice
+from jax_megamoe.runtime.arguments import values
 
 _DIMENSIONS = {
     Product.DOT: lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,)),

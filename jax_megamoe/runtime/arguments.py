@@ -1,4 +1,4 @@
-"""Checks of the array arguments that the expert layer and the grouped matmul share."""
+"""Checks and conversions of array arguments, which the ops share."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.quant import QArray, as_qarray, layout, require_whole_blocks
+from jax_megamoe.quant import QArray, as_qarray, dequantize, layout, require_whole_blocks
+from jax_megamoe.quant.formats import widened
 from jax_megamoe.runtime.axes import require_unsharded
 
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
@@ -52,6 +53,12 @@ def with_own_scales(q: QArray) -> QArray:
     for axis in range(q.ndim - 2):
         q = layout.reblocked(q, axis, 1)
     return layout.rebuilt(q, lambda leaf: leaf, layout.full_block(q)[-2:])
+
+
+def values(array: jax.Array | QArray, dtype: Any) -> jax.Array:
+    if isinstance(array, QArray):
+        return dequantize(array, dtype)
+    return array if array.dtype == dtype else widened(array).astype(dtype)
 
 
 def promoted(*dtypes: np.dtype) -> np.dtype:

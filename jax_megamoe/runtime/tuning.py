@@ -16,14 +16,12 @@ class Tuning:
         band: How many row tiles take turns on one tile of weights. 0 chooses by shape.
         lead: How many bands gate-and-up runs ahead of down. -1 chooses by shape.
         scratch_budget: Bytes of scratch above which the MoE takes its tokens in chunks.
-        spread: Over how many ranks' experts the MoE's ids fall, for "auto" to judge rows by.
     """
 
     variant: str = "auto"
     band: int = 0
     lead: int = -1
     scratch_budget: int = 3 << 30
-    spread: int = 1
 
 
 _DEFAULT = Tuning()

@@ -147,6 +147,37 @@ def test_a_subclass_computes_what_it_says(implementation):
     assert (mm.mega_moe(np.ones((1, 64), eye.dtype), *routing, experts, **options) == 1).all()
 
 
+def test_padding_rows_give_nothing_to_a_learnt_argument():
+    def unit_rows(gain, gate, up):  # It has no finite slope at zero.
+        return gain * gate * up / jnp.linalg.norm(gain * up, axis=-1, keepdims=True) ** 0.5
+
+    case = FORMS["f32"].case(8, 64, 64, 4)
+    gradient = jax.jit(
+        jax.grad(
+            lambda gain, ids: mm.mega_moe(
+                case.x, ids, *case.args[2:], activation=jax.tree_util.Partial(unit_rows, gain)
+            ).sum()
+        )
+    )
+    assert np.isfinite(gradient(1.0, np.where(case.ids == 1, -1, case.ids)))
+    assert gradient(1.0, np.full_like(case.ids, -1)) == 0
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_activation_object_is_read_at_every_call(frozen):
+    @dataclasses.dataclass(frozen=frozen)
+    class Scaled:
+        gain: np.ndarray
+
+        def __call__(self, gate, up):
+            return self.gain * gate * up
+
+    case, activation = FORMS["f32"].case(2, 64, 64, 2), Scaled(np.ones(64, np.float32))
+    before = case.run(None, activation=activation)
+    object.__setattr__(activation, "gain", 2 * activation.gain)
+    assert_same_bits(case.run(None, activation=activation), 2 * before)
+
+
 def test_the_callers_own_grouped_products_may_leave_nan_where_they_like():
     calls = []
 
@@ -234,6 +265,23 @@ def test_tensor_parallelism_on_the_fused_path():
     mesh = make_mesh("cpu", (2, 2), ("ep", "tp"), AxisType.Auto)
     layer = sharded(mesh, "ep", "ep", "tp", implementation="interpret")
     check("bf16", arguments_in("bf16", intermediate=128), layer)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "shared", "message"),
+    [(P("tp"), split(None, "tp"), "must be the same along"), (P(), P(), "shared.gate is whole")],
+    ids=["tokens split", "shared whole"],
+)
+def test_sharding_that_tensor_axis_would_miscount_is_refused(tokens, shared, message):
+    def layer(x, ids, weights, experts, shared):
+        return mm.mega_moe(x, ids, weights, experts, shared=shared, tensor_axis="tp")
+
+    mesh, specs = make_mesh("cpu", (2,), ("tp",), AxisType.Auto), (tokens,) * 3
+    mapped = jax.shard_map(
+        layer, mesh=mesh, in_specs=(*specs, split(None, "tp"), shared), out_specs=P()
+    )
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(mapped, *list(arguments_in("f32").values())[:5])
 
 
 def test_a_split_that_cuts_a_scale_block_is_refused():

@@ -20,6 +20,7 @@ from support.moe_cases import (
     stack,
     to_numpy,
 )
+from support.moe_formats import FORMS
 from support.sharded_moe import sharded_layer
 
 import jax_megamoe as mm
@@ -80,6 +81,14 @@ def test_gradients_reach_master_weights_through_fp8(implementation):
     case = masters(compute_dtype=FP8)
     actual = gradients(layer_of(case, implementation=implementation), case)
     case.check_gradients(actual, DY, implementation)
+
+
+@on_each_platform
+def test_masters_that_lie_in_out_get_their_gradients_so(platform):
+    """The shared expert is square, so only the values can show a transpose."""
+    case, form = masters(compute_dtype=FP8), FORMS["f32 in_out"]
+    case = case.but(experts=form.experts(8, 192, 64), shared=form.experts(1, 192, 192))
+    case.check_gradients(gradients(layer_of(case), case), DY, platform)
 
 
 @on_each_platform

@@ -74,6 +74,19 @@ def test_lora_copies_no_frozen_expert(format):
     assert not program.arrays_written(at_least=128 * 768 * 2048)
 
 
+def test_no_layer_keeps_its_narrowed_masters_for_the_backward_pass():
+    def temporary_bytes(depth):
+        def model(x, ids, weights, layers):
+            for masters in layers:
+                x += mm.mega_moe(x, ids, weights, masters, compute_dtype=jnp.bfloat16)
+            return x
+
+        layers = [experts(**QWEN3_30B, dtype=jnp.float32)] * depth
+        return h100.compile_for_one(step_of(model, 3), *tokens(128, 2048), layers).temporary_bytes
+
+    assert temporary_bytes(2) < 1.1 * temporary_bytes(1)
+
+
 def test_fp8_training_of_float32_masters():
     layer = functools.partial(mm.mega_moe, compute_dtype=jnp.float8_e4m3fn)
     shapes = *tokens(TOKENS, 2048), experts(**QWEN3_30B, dtype=jnp.float32)

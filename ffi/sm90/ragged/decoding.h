@@ -17,7 +17,7 @@ struct BoxPlace {
 
   DEVICE BoxPlace(const Params& params, const Tile& tile, int depth, int idx) {
     const int column = tile.first_column + idx * kBoxSide;
-    const bool along_lines = params.kind == Kind::kLastByLast;
+    const bool along_lines = params.kind == Kind::kDotTransposed;
     line = along_lines ? column : depth, element = along_lines ? depth : column;
   }
 };

@@ -18,7 +18,8 @@ class Kernel {
   using Totals = typename Config::Totals;
 
   static constexpr int kLoaderWarp = Config::kMathWarps, kFirstWidener = kLoaderWarp + 4;
-  static constexpr int kBoxes = Config::kColumns / kBoxSide, kBoxBytes = kBoxSide * hw::kBoxBytes;
+  static constexpr int kBoxes = Config::kColumns / kBoxSide,
+                       kSquareBytes = kBoxSide * hw::kBoxBytes;
 
  public:
   static constexpr int kThreads = Config::kThreads, kClusterSize = 1;
@@ -85,7 +86,8 @@ class Kernel {
         if (params_.kind == Kind::kOuter) return body(Unscaled<kType, kColumns, kColumns>{});
       }
       constexpr int kParts = Config::kWidens ? Config::kHalves : 1;
-      if (params_.kind == Kind::kLastByLast) return body(Unscaled<kType, kDepth, kDepth, kParts>{});
+      if (params_.kind == Kind::kDotTransposed)
+        return body(Unscaled<kType, kDepth, kDepth, kParts>{});
       body(Unscaled<kType, kColumns, kDepth, kParts>{});
     });
   }
@@ -139,7 +141,7 @@ class Kernel {
         hw::tma_load(shared_.narrow.bytes[idx] + box * code_bytes / 16, params_.rhs_map, origin,
                      shared_.narrow.landed[idx]);
       } else {
-        hw::tma_load(shared_.stages[idx].weights[0] + box * kBoxBytes, params_.rhs_map, origin,
+        hw::tma_load(shared_.stages[idx].weights[0] + box * kSquareBytes, params_.rhs_map, origin,
                      filled);
       }
     }
@@ -153,7 +155,7 @@ class Kernel {
     const auto load = [&](uint8_t* staged, const hw::TensorMap& map, int column, int box) {
       const hw::BoxOrigin origin = {2 * (column + box * kBoxSide),
                                     left < kBoxSide ? left - kBoxSide : 0, window};
-      hw::tma_load(staged + box * kBoxBytes, map, origin, filled);
+      hw::tma_load(staged + box * kSquareBytes, map, origin, filled);
     };
 #pragma unroll
     for (int box = 0; box < Config::kMathGroups; ++box)

@@ -108,7 +108,7 @@ void launch(hw::Stream& stream, const Variant& variant, const RaggedDot& problem
          .rhs_map = hw::make_tensor_map(
              {weights.codes, uint64_t(problem.num_layers) * problem.groups.count,
               uint64_t(weights.columns), uint64_t(weights.depth) * bits / 8, kBoxSide, box_bytes}),
-         .kind = problem.transpose_rhs ? Kind::kLastByLast : Kind::kLastByFirst,
+         .kind = problem.transpose_rhs ? Kind::kDotTransposed : Kind::kDot,
          .weights = weights,
          .layer = problem.layer,
          .num_layers = problem.num_layers,

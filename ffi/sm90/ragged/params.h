@@ -12,11 +12,11 @@ inline constexpr int kMaxGroups = 1024;
 // first one of an outer product.
 inline constexpr int kBoxSide = 64;
 
-// Which axis of each operand a product sums over.
+// As `Product` in jax_megamoe/ragged/operands.py.
 enum class Kind {
-  kLastByFirst,  // [m, k] by [k, n]
-  kLastByLast,   // [m, k] by [n, k]
-  kOuter,        // [m, k] by [m, n], within each group
+  kDot,            // [m, k] by [k, n]
+  kDotTransposed,  // [m, k] by [n, k]
+  kOuter,          // [m, k] by [m, n], within each group
 };
 
 struct Params {

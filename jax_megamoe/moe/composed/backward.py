@@ -1,7 +1,7 @@
 """The backward pass, straight through every rounding.
 
-It starts from the layer's inputs, so the forward pass saves nothing. It computes gate and up
-again, but not down: the routing weight's gradient comes from the intermediate.
+It starts from the layer's inputs. It needs gate and up again, but not down: the routing weight's
+gradient comes from the intermediate.
 """
 
 import dataclasses
@@ -22,14 +22,14 @@ from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.formats import widened
-from jax_megamoe.ragged.reference import values
+from jax_megamoe.runtime.arguments import values
 from jax_megamoe.runtime.axes import count_ranks
 
 _F32 = np.dtype(jnp.float32)
 
 
 class _Gradients(NamedTuple):
-    """Of one branch. As a request, it holds the dtype of each that is wanted, or `None`."""
+    """Of one branch. `None` for each that is not wanted."""
 
     x: Any
     slot_weights: Any
@@ -37,57 +37,60 @@ class _Gradients(NamedTuple):
     activation_arguments: Any
 
 
+class _Request(_Gradients):
+    """The dtype of each gradient, in its place."""
+
+
 def backward(masters: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:
     """The gradients that `wanted` marks, for this rank's tokens and experts."""
-    # Tied to dy, nothing here can be computed early, or kept from the forward pass.
-    tokens, dy = lax.optimization_barrier((masters.tokens, dy))
-    operands, local = as_computed(masters._replace(tokens=tokens), options.format), options
+    if masters.lora is None:
+        # Tied to dy, nothing here is computed early, or kept from the forward pass. With adapters,
+        # that pass was composed too, and XLA is free to keep its gate and up.
+        masters, dy = lax.optimization_barrier((masters, dy))
+    operands, local = as_computed(masters, options.format), options
     if options.axes:
         operands = collectives.seen_by_this_rank(operands, options)
         local = options.on_one_rank(count_ranks(options.axes))
-    routed, *shared = branches(operands, local, may_fall_back=True)
-    dy = collectives.gather(dy.astype(routed.dtype), options)
+    all_branches = branches(operands, local, may_fall_back=True)
+    dy = collectives.gather(dy.astype(all_branches[0].dtype), options)
 
-    dtypes = jax.tree.map(_dtype_if_wanted, masters, wanted, is_leaf=is_quantized)
     run = functools.partial(_through_chunk, dy, operands.activation_arguments, options)
-    request = _request(dtypes, dtypes.tokens.weights, masters.experts, dtypes.experts, dtypes.lora)
-    through = [routed.sum_over_chunks(functools.partial(run, request))]
+    pairs = zip(all_branches, _requests(masters, wanted), strict=True)
+    routed, *shared = (branch.sum_over_chunks(functools.partial(run, r)) for branch, r in pairs)
+    return _as_operands(routed, shared[0] if shared else None, masters, options)
+
+
+def _requests(masters: Operands, wanted: Operands) -> list[_Request]:
+    """For each branch."""
+
+    def dtype_if_wanted(operand: Any, is_wanted: Any) -> np.dtype | None:
+        return operand.dtype if is_wanted is True else None
+
+    dtypes = jax.tree.map(dtype_if_wanted, masters, wanted, is_leaf=is_quantized)
+
+    def request(slot_weights: Any, experts: Experts, lora: LoRA | None) -> _Request:
+        weights = {name: weights_of(experts, lora, name) for name in matrices_of(masters.experts)}
+        return _Request(dtypes.tokens.x, slot_weights, weights, dtypes.activation_arguments)
+
+    requests = [request(dtypes.tokens.weights, dtypes.experts, dtypes.lora)]
     if masters.shared is not None:
-        request = _request(
-            dtypes, dtypes.tokens.shared_weights, masters.shared, dtypes.shared, None
-        )
-        through.append(shared[0].sum_over_chunks(functools.partial(run, request)))
-    return _as_operands(through, masters, options)
-
-
-def _dtype_if_wanted(operand: Any, wanted: Any) -> np.dtype | None:
-    return operand.dtype if wanted is True else None
-
-
-def _request(
-    dtypes: Operands, slot_weights: Any, masters: Experts, experts: Experts, lora: LoRA | None
-) -> _Gradients:
-    projections = {name: weights_of(experts, lora, name) for name in matrices_of(masters)}
-    for name, weights in projections.items():
-        if not jax.tree.leaves(weights.adapter):
-            projections[name] = weights._replace(adapter=None)
-    return _Gradients(dtypes.tokens.x, slot_weights, projections, dtypes.activation_arguments)
+        requests.append(request(dtypes.tokens.shared_weights, dtypes.shared, None))
+    return requests
 
 
 def _through_chunk(
-    dy: jax.Array,
-    arguments: Any,
-    options: Options,
-    request: _Gradients,
-    branch: Branch,
-    slots: Slots,
+    dy: jax.Array, arguments: Any, options: Options, request: _Request, branch: Branch, slots: Slots
 ) -> _Gradients:
-    inward, dtype = branch.projections(slots), branch.dtype
+    inward, dtype, x = branch.projections(slots), branch.dtype, branch.tokens.x
     down = inward.pop("down")
-    rows, dresults = slots.rows_of_tokens((branch.tokens.x, dy))
+    inputs = [projection(slots.rows_of_tokens(x), _F32) for projection in inward.values()]
+    if branch.lora is not None:
+        x, dy = lax.optimization_barrier((x, dy))  # These rows are too wide to keep.
+    rows, dresults = slots.rows_of_tokens((x, dy))
     weights = slots.rows_of_slots(branch.tokens.weights)[:, None]
 
-    inputs = [projection(rows, _F32) for projection in inward.values()]
+    if arguments is not None:
+        inputs = [slots.padded_with_first(each) for each in inputs]
     intermediate, pull_back = jax.vjp(functools.partial(activate, options), arguments, inputs)
     intermediate = values(formats.as_rows(intermediate, options.format.rows), _F32)
 
@@ -96,18 +99,16 @@ def _through_chunk(
     dweights = (unweighted * intermediate).sum(axis=1)
     if down.weights.bias is not None:
         dweights += (widened(dresults) * down.bias_of_rows()).sum(axis=1)
-    darguments, dinputs = pull_back(slots.masked(weights * unweighted))
+    darguments, dinputs = pull_back(slots.padded_with_zeros(weights * unweighted))
     douts = {name: dinput.astype(dtype) for name, dinput in zip(inward, dinputs, strict=True)}
 
-    weighted = (weights * intermediate).astype(dtype)
+    rows, weighted = values(rows, dtype), (weights * intermediate).astype(dtype)
     dprojections = {
-        name: projection.weights_gradient(
-            values(rows, dtype), douts[name], request.projections[name]
-        )
+        name: projection.weights_gradient(rows, douts[name], request.projections[name])
         for name, projection in inward.items()
     }
     dprojections["down"] = down.weights_gradient(
-        weighted, dresults, request.projections["down"], weights
+        weighted, dresults, request.projections["down"], bias_factor=weights
     )
     dx = None
     if request.x is not None:
@@ -115,37 +116,41 @@ def _through_chunk(
             projection.rows_gradient(douts[name], dtype) for name, projection in inward.items()
         )
         dx = functools.reduce(jnp.add, map(slots.sum_by_token, drows)).astype(request.x)
-    return _Gradients(
-        dx,
-        None if request.slot_weights is None else slots.slots_of_rows(dweights),
-        dprojections,
-        jax.tree.map(lambda d, wanted: None if wanted is None else d, darguments, request[-1]),
-    )
+
+    def if_wanted(gradient: jax.Array, wanted: Any) -> jax.Array | None:
+        return None if wanted is None else jnp.where(slots.group_sizes.any(), gradient, 0)
+
+    dslots = None if request.slot_weights is None else slots.slots_of_rows(dweights)
+    darguments = jax.tree.map(if_wanted, darguments, request.activation_arguments)
+    return _Gradients(dx, dslots, dprojections, darguments)
 
 
-def _as_operands(through: list[_Gradients], masters: Operands, options: Options) -> Operands:
-    routed, shared = through[0], through[1] if len(through) > 1 else None
-    dx, darguments = routed.x, routed.activation_arguments
-    if shared is not None:
-        dx, darguments = jax.tree.map(jnp.add, (dx, darguments), (shared.x, shared[-1]))
-    dtokens = Tokens(dx, None, routed.slot_weights, None, shared and shared.slot_weights)  # type: ignore[arg-type]
-    adapters = {name: weights.adapter for name, weights in routed.projections.items()}
-    return Operands(
-        collectives.sum_at_home(dtokens, options),
-        _as_experts(routed, masters.experts, masters.layer),
-        shared and masters.shared and _as_experts(shared, masters.shared, masters.layer),
-        None,  # type: ignore[arg-type]
-        LoRA(**adapters),
-        darguments,
-    )
+def _as_operands(
+    routed: _Gradients, shared: _Gradients | None, masters: Operands, options: Options
+) -> Operands:
+    absent: Any = None
+    dtokens = Tokens(routed.x, absent, routed.slot_weights)
+    dexperts = _as_experts(routed, masters.experts, masters.layer, options)
+    darguments, dshared = routed.activation_arguments, None
+    if shared is not None and masters.shared is not None:
+        dx = jax.tree.map(jnp.add, routed.x, shared.x)
+        dtokens = dtokens._replace(x=dx, shared_weights=shared.slot_weights)
+        darguments = jax.tree.map(jnp.add, darguments, shared.activation_arguments)
+        dshared = _as_experts(shared, masters.shared, masters.layer, options)
+    dlora = LoRA(**{name: weights.adapter for name, weights in routed.projections.items()})
+    dtokens = collectives.sum_at_home(dtokens, options)
+    return Operands(dtokens, dexperts, dshared, absent, dlora, darguments)
 
 
-def _as_experts(gradients: _Gradients, masters: Experts, layer: jax.Array) -> Experts:
-    fields = {name: weights.matrix for name, weights in gradients.projections.items()}
-    fields |= {f"{name}_bias": weights.bias for name, weights in gradients.projections.items()}
-    if is_stacked(masters):
-        depth = masters.up.shape[0]
-        fields = jax.tree.map(
-            lambda d: jnp.zeros_like(d, shape=(depth, *d.shape)).at[layer].set(d), fields
-        )
+def _as_experts(found: _Gradients, masters: Experts, layer: jax.Array, options: Options) -> Experts:
+    fields = {name: weights.matrix for name, weights in found.projections.items()}
+    if masters.layout != options.format.layout:
+        fields = jax.tree.map(jnp.matrix_transpose, fields)
+    fields |= {f"{name}_bias": weights.bias for name, weights in found.projections.items()}
+
+    def in_stack(gradient: jax.Array) -> jax.Array:
+        shape = (masters.up.shape[0], *gradient.shape)
+        return jnp.zeros_like(gradient, shape=shape).at[layer].set(gradient)
+
+    fields = jax.tree.map(in_stack, fields) if is_stacked(masters) else fields
     return dataclasses.replace(Experts(None, None, None), **fields)

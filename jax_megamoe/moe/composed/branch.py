@@ -60,10 +60,15 @@ def weights_of(experts: Experts, lora: LoRA | None, name: str) -> Weights:
 
 def branches(operands: Operands, options: Options, may_fall_back: bool = False) -> list[Branch]:
     """The routed experts, and the shared ones if there are any."""
-    format, spread = options.format, options.tuning.spread
+    format, spread = options.format, options.spread
     tokens = operands.tokens._replace(x=formats.as_rows(operands.tokens.x, format.rows))
     provider = Provider(
-        "mega_moe", options.implementation, Tuning(), options.ragged_dot, may_fall_back, True
+        "mega_moe",
+        options.implementation,
+        Tuning(),
+        function=options.ragged_dot,
+        may_fall_back=may_fall_back,
+        may_round=True,
     )
     dtype = format.rows if format.rows in FLOATS else options.x_dtype
     common: dict[str, Any] = {"layer": operands.layer, "dtype": dtype, "provider": provider}

@@ -11,7 +11,7 @@ from jax_megamoe.moe.composed.slots import Slots, take
 from jax_megamoe.quant.formats import widened
 from jax_megamoe.ragged import primitive as ragged
 from jax_megamoe.ragged.operands import Operands, Provider
-from jax_megamoe.ragged.reference import values
+from jax_megamoe.runtime.arguments import values
 
 _F32 = np.dtype(jnp.float32)
 _LEAST_WIDTH = 8  # Of a grouped product on Hopper.
@@ -49,7 +49,8 @@ class Projection:
         total = self._times_matrix(rows, self.is_out_in, _F32)
         if adapter is not None:
             low = self._times_factor(values(rows, self.dtype), adapter[0], True, self.dtype)
-            total += self.adapter_scale * self._times_factor(low, adapter[1], True, _F32)
+            update = self._times_factor(low, adapter[1], True, self.dtype)
+            total += self.adapter_scale * widened(update)
         return (total if bias is None else total + self.bias_of_rows()).astype(out_dtype)
 
     def bias_of_rows(self) -> jax.Array:
@@ -60,7 +61,7 @@ class Projection:
         drows = self._times_matrix(dout, not self.is_out_in, out_dtype)
         if self.weights.adapter is None:
             return drows
-        low_rank = self._times_factor(self._dlow(dout), self.weights.adapter[0], False, out_dtype)
+        low_rank = self._times_factor(self._dlow(dout), self.weights.adapter[0], False, self.dtype)
         return (widened(drows) + widened(low_rank)).astype(out_dtype)
 
     def weights_gradient(
@@ -76,7 +77,7 @@ class Projection:
                 jnp.asarray(bias_factor, self.dtype), (len(rows), _LEAST_WIDTH)
             )
             dbias = self._outer(dout, factors, _F32)[..., 0]
-        if dtypes.adapter is not None:
+        if jax.tree.leaves(dtypes.adapter):
             a, b = self.weights.adapter
             low = self.adapter_scale * self._times_factor(rows, a, True, _F32)
             da = self._outer(self._dlow(dout), rows, a.dtype)

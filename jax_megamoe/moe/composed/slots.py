@@ -40,9 +40,13 @@ class Slots:
         """`[T, K]` to `[capacity]`."""
         return take(values.ravel(), self._slot_of_row)
 
-    def masked(self, rows: jax.Array) -> jax.Array:
-        """With zeros past the last group."""
+    def padded_with_zeros(self, rows: jax.Array) -> jax.Array:
+        """Past the last group."""
         return jnp.where(self.rows_of_slots(self._used)[:, None], rows, 0)
+
+    def padded_with_first(self, rows: jax.Array) -> jax.Array:
+        """For a function that is summed over rows, and may have no finite slope on padding."""
+        return jnp.where(self.rows_of_slots(self._used)[:, None], rows, rows[:1])
 
     def slots_of_rows(self, values: jax.Array) -> jax.Array:
         """`[capacity]` to `[T, K]`."""
@@ -76,7 +80,7 @@ def sum_over_chunks(
     capacity: int,
     may_overflow: bool,
 ) -> Tree:
-    """The sum of `run` over runs of whole tokens, each as long as `capacity` rows allow.
+    """The sum of `run` over chunks of whole tokens, each as long as `capacity` rows allow.
 
     A token lies in one chunk, so its bits are the same however the others are routed.
     """
