@@ -13,7 +13,7 @@ from jax_megamoe.checkpoints.weights import Bank
 from jax_megamoe.layers.moe import MoEConfig
 
 # The kernels scale each token themselves, and a packed weight's shape follows from config.json.
-_NEEDLESS = re.compile(r"(input|output|activation)_(scale|zero_point)$|weight_shape$")
+_NEEDLESS = re.compile(r"(input|output|activation)_((global_)?scale|zero_point)$|weight_shape$")
 # Modules of a layer that belong to its feed-forward part, even where they lie beside the block.
 _FEED_FORWARD = re.compile(
     r"(experts|gate|router|shared?_(experts?|mlp)\w*|residual_mlp)\.|"

@@ -15,6 +15,7 @@ class Stored:
         joined: in a stack, that axis is merged with the next.
         transposed: a float matrix is `[in, out]`, not `[out, in]`.
         interleaved: the outputs of gate and up alternate.
+        restacked: a stack of linear layers, each with the scales that it had alone.
     """
 
     stem: str
@@ -24,6 +25,7 @@ class Stored:
     joined: bool = False
     transposed: bool = False
     interleaved: bool = False
+    restacked: bool = False
 
     def outputs(self, count: int) -> dict[str, slice]:
         """Which of its `count` outputs belong to each matrix."""
@@ -58,6 +60,25 @@ def linears(module: str) -> tuple[Layout, ...]:
 def stacks(**form: bool) -> Layout:
     """The two stacks in which transformers keeps routed experts."""
     return fused("experts.", "gate_up_proj", "down_proj", stacked=True, **form)
+
+
+def as_quantizers_write(layout: Layout) -> list[Layout]:
+    """What quantisers make of routed experts: linear layers, which they may stack again."""
+    first = layout[0]
+    if first.stacked and first.stem.endswith(".experts.gate_up_proj"):
+        module = first.stem.removesuffix("gate_up_proj")
+        linear = linears(module + "{expert}.")[0]
+        return [*as_quantizers_write(linear), linear]
+    if ".{expert}." not in first.stem or len(first.holds) > 1:
+        return []
+    apart = tuple(
+        replace(s, stem=s.stem.replace(".{expert}.", "."), stacked=True, restacked=True)
+        for s in layout
+    )
+    if not first.stem.endswith(".gate_proj"):
+        return [apart]
+    module = apart[0].stem.removesuffix("gate_proj")
+    return [apart, fused(module, "gate_up_proj", "down_proj", stacked=True, restacked=True)]
 
 
 PER_EXPERT = linears("experts.{expert}.")

@@ -15,7 +15,7 @@ from jax_megamoe.checkpoints.block import StoredBlock, locate
 from jax_megamoe.checkpoints.families import find_family
 from jax_megamoe.checkpoints.schemes import check_shape
 from jax_megamoe.checkpoints.shards import Checkpoint
-from jax_megamoe.checkpoints.weights import Bank, ExpertReader
+from jax_megamoe.checkpoints.weights import STORED, Bank, ExpertReader
 from jax_megamoe.layers.moe import MoEConfig
 from jax_megamoe.layers.state import Arrays, Weight
 
@@ -40,7 +40,8 @@ def load_moe(
         repo_or_folder: a Hub name, a folder, or an open `Checkpoint`.
         layer: counted from 0, as in the tensors' names.
         quantize: the experts' format: "fp8" or True, "mxfp4", "int4", "int8", or False for floats.
-            Where the checkpoint holds that format, its codes are kept.
+            Where the checkpoint holds that format, its codes are kept. "stored" keeps whatever it
+            holds, and the config's `quantize` then names that.
         dtype: of the computation and, unless `param_dtype` is given, of the float weights.
         param_dtype: of the float weights. With neither dtype, it is the widest that they are
             stored in, and dequantised ones count as float32. A router that is stored in a finer
@@ -62,8 +63,15 @@ def load_moe(
         checkpoint = Checkpoint(checkpoint, revision=revision)
     param_dtype = dtype if param_dtype is None else param_dtype
     block = locate(checkpoint, find_family(checkpoint.config, checkpoint.name, model_type), layer)
-    config = _describe(block, layer, quantize=quantize, dtype=dtype, **options)
+    if isinstance(quantize, tuple):
+        raise ValueError(
+            f"quantize must be one format for all experts, or {STORED!r}; got {quantize}"
+        )
+    options |= {"quantize": quantize != STORED and quantize, "dtype": dtype}
+    config = _describe(block, layer, **options)
     reader = ExpertReader(checkpoint, config.format, param_dtype)
+    if quantize == STORED:
+        config = _as_stored(config, block, reader)
     # Each process converts its own experts, which must not become a computation of the whole mesh.
     with jax.set_mesh(None):
         arrays = _load_replicated(config, block, reader)
@@ -97,6 +105,28 @@ def _describe(block: StoredBlock, layer: int, **options: Any) -> MoEConfig:
     return config
 
 
+def _as_stored(config: MoEConfig, block: StoredBlock, reader: ExpertReader) -> MoEConfig:
+    """The config with the checkpoint's own formats, as an expert of this process shows them."""
+    samples = [(block.routed(config), min(experts.start for experts in _holders(config)))]
+    if config.shared_intermediate:
+        samples.append((block.shared(config), 0))
+    config = replace(config, quantize=reader.keep_stored(samples))
+    config.check()
+    return config
+
+
+def _holders(config: MoEConfig) -> dict[range, list[jax.Device]]:
+    """The runs of experts that this process reads, each with its devices on the mesh."""
+    every_expert = range(config.num_experts)
+    if config.mesh is None:
+        return {every_expert: []}
+    by_expert = NamedSharding(config.mesh, jax.P(config.split))
+    holders = defaultdict(list)
+    for device, index in by_expert.addressable_devices_indices_map((len(every_expert),)).items():
+        holders[every_expert[index[0]] if index else every_expert].append(device)
+    return holders
+
+
 def _with_dtypes(config: MoEConfig, arrays: Arrays, param_dtype: Any) -> MoEConfig:
     """Settles the parameters' dtypes. A rounded router would send some tokens to other experts."""
 
@@ -125,16 +155,11 @@ def _load_replicated(config: MoEConfig, block: StoredBlock, reader: ExpertReader
 
 
 def _load_routed(config: MoEConfig, bank: Bank, reader: ExpertReader) -> Arrays:
-    every_expert = range(config.num_experts)
     if config.mesh is None:
-        return jax.device_put(reader.read(bank, every_expert))
+        return jax.device_put(reader.read(bank, range(config.num_experts)))
 
-    by_expert = NamedSharding(config.mesh, jax.P(config.split))
-    holders = defaultdict(list)
-    for device, index in by_expert.addressable_devices_indices_map((len(every_expert),)).items():
-        holders[every_expert[index[0]] if index else every_expert].append(device)
     shards: dict[str, list[jax.Array]] = defaultdict(list)
-    for experts, devices in holders.items():  # the host holds one rank's experts at a time
+    for experts, devices in _holders(config).items():  # the host holds one rank's at a time
         for key, array in reader.read(bank, experts).items():
             shards[key] += [jax.device_put(array, device) for device in devices]
     specs = config.specs()

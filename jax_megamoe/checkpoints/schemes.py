@@ -1,135 +1,53 @@
-"""How checkpoints store a matrix, and its conversion to floats or to one of our formats."""
+"""The tensors that a quantised matrix is stored in, and how each producer packs them."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jax_megamoe.checkpoints.declarations import Scheme
+from jax_megamoe.checkpoints.matrix import Block, Matrix
 from jax_megamoe.checkpoints.shards import Checkpoint
-from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
-from jax_megamoe.quant import QArray, dequantize, quantize
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK
+from jax_megamoe.quant.blocks import grid_shape
 from jax_megamoe.quant.formats import E8M0
-from jax_megamoe.runtime.weights import SCALE_BLOCK
 
-Block = tuple[int, int]
+Shape = tuple[int, ...]
 
 # What follows a projection's name in the names of its tensors.
-VALUE_SUFFIXES = (".weight", "", "_blocks", ".weight_packed")
+LINEAR_SUFFIXES = (".weight", ".weight_packed")
+VALUE_SUFFIXES = (*LINEAR_SUFFIXES, "", "_blocks")
 BIAS_SUFFIXES = (".bias", "_bias")
-_SCALE_SUFFIXES = (
-    *(".weight_scale_inv", "_scale_inv"),  # these multiply too, despite the name
-    *(".scale", ".weight_scale", "_scale", "_scales"),
-)
+_COMPANIONS = {
+    "scale": (
+        *(".weight_scale_inv", "_scale_inv"),  # these multiply too, despite the name
+        *(".scale", ".weight_scale", "_weight_scale", "_scale", "_scales"),
+    ),
+    "outer_scale": (".weight_scale_2", "_weight_scale_2"),
+    "outer_divisor": (".weight_global_scale",),
+    "zero_point": (".weight_zero_point",),
+    "column_groups": (".weight_g_idx",),
+}
+_INPUT_FACTORS = (".pre_quant_scale", "_pre_quant_scale")
 
-_FLOATS = (np.float64, np.float32, np.float16, jnp.bfloat16)
-_EIGHT_BIT = (jnp.float8_e4m3fn, jnp.float8_e5m2)
-_PACKED_FP4 = (np.uint8, np.int8)
-_MX_BLOCK = (1, 32)
-_COMPRESSED_FORMATS = ("float-quantized", "naive-quantized", "mxfp4-pack-quantized")
+FLOATS = (np.float64, np.float32, np.float16, jnp.bfloat16)
+_BYTES = (np.uint8, np.int8)
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """An `[out, in]` matrix as stored: floats, or codes with a scale per `group` columns of a row.
+class Tensor:
+    """All or part of a checkpoint's tensor, with the name that errors should give."""
 
-    A scale for every row lets gate and up be cut out of one tensor wherever its blocks end.
-    """
+    name: str
+    array: np.ndarray
 
-    values: np.ndarray
-    scale: np.ndarray | None = None
-    group: int = 1
-
-    def rows(self, rows: slice) -> "Matrix":
-        scale = None if self.scale is None else self.scale[rows]
-        return replace(self, values=self.values[rows], scale=scale)
-
-    def as_float(self) -> np.ndarray:
-        if self.scale is None:
-            return self.values
-        return np.asarray(_decode(self.values, self.scale, self.group))
-
-    def as_format(self, format: str) -> tuple[Any, Any, bool]:
-        """The codes, their scales, and whether FP4 values were rounded on their way to FP8."""
-        storage = STORAGES[format]
-        if format == "fp8" and self.values.dtype == jnp.float4_e2m1fn:
-            return _widen_fp4(self.values, self.scale, self.group)
-        if self.values.dtype == storage.qtype:
-            scale = self._block_scale() if format == "fp8" else self._exponents()
-            if scale is not None:
-                return self.values, scale, False
-        matrix = storage.quantize(self.as_float())
-        return matrix.qvalue, matrix.scale, False
-
-    def _exponents(self) -> np.ndarray | None:
-        """The scales as e8m0, if it holds them, so that FP4 codes can be kept as they are."""
-        if self.scale is None:
-            return None
-        exponents = self.scale.astype(E8M0)
-        return exponents if np.array_equal(exponents.astype(np.float32), self.scale) else None
-
-    def _block_scale(self) -> np.ndarray | None:
-        """The scales per 128 x 128 block, if e4m3 codes can be kept as they are."""
-        if self.scale is None:
-            return None
-        rows, columns = self.values.shape
-        if self.group % SCALE_BLOCK and self.group < columns:
-            return None
-        first_rows = self.scale[::SCALE_BLOCK]
-        if not np.array_equal(first_rows.repeat(SCALE_BLOCK, axis=0)[:rows], self.scale):
-            return None
-        return first_rows[:, np.arange(0, columns, SCALE_BLOCK) // self.group]
+    def holding(self, array: np.ndarray) -> "Tensor":
+        return Tensor(self.name, array)
 
 
-def declared_blocks(checkpoint: Checkpoint) -> list[Block]:
-    """The scale blocks that config.json allows. Raises for a scheme that cannot be read."""
-    sections = (checkpoint.config, checkpoint.config.get("text_config") or {})
-    found = (s.get(key) for s in sections for key in ("quantization_config", "compression_config"))
-    scheme: dict[str, Any] = next(filter(None, found), {})
-    method = scheme.get("quant_method")
-    if method == "compressed-tensors":
-        _refuse_online_transforms(scheme, checkpoint.name)
-        return _compressed_blocks(scheme, checkpoint.name)
-    if method not in (None, "fp8", "mxfp4"):
-        raise ValueError(
-            f"config.json of {checkpoint.name} has quant_method {method!r}; the supported ones "
-            "are fp8, mxfp4 and compressed-tensors"
-        )
-    rows, columns = scheme.get("weight_block_size") or FP8_BLOCK
-    return [(rows, columns)]
-
-
-def _refuse_online_transforms(scheme: Mapping[str, Any], source: str) -> None:
-    for name, group in ((scheme.get("transform_config") or {}).get("config_groups") or {}).items():
-        if any(step["location"] in ("input", "output") for step in group.get("apply", ())):
-            raise ValueError(
-                f"config.json of {source} has the transform {name!r}, which rotates activations at "
-                "run time; only transforms that are folded into the weights are supported"
-            )
-
-
-def _compressed_blocks(scheme: Mapping[str, Any], source: str) -> list[Block]:
-    blocks: list[Block] = []
-    for name, group in (scheme.get("config_groups") or {}).items():
-        if isinstance(group, list):  # a preset's name, with its targets
-            group = {"weights": {"type": "float" if name.startswith(("FP8", "MXFP")) else name}}
-        weights = group.get("weights") or {}
-        stored_as = group.get("format") or scheme.get("format") or "float-quantized"
-        if stored_as not in _COMPRESSED_FORMATS or weights.get("type", "float") != "float":
-            raise ValueError(
-                f"config.json of {source} has compressed-tensors weights of type "
-                f"{weights.get('type')!r} in format {stored_as!r}; only FP8 and MXFP4 are supported"
-            )
-        if block := weights.get("block_structure"):
-            rows, columns = block.split("x") if isinstance(block, str) else block
-            blocks.append((int(rows), int(columns)))
-        elif (weights.get("group_size") or 0) > 0:
-            blocks.append((1, weights["group_size"]))
-    return blocks or [FP8_BLOCK]
+Tensors = dict[str, Tensor]
+"""A matrix's "values", and whichever of its companions it has."""
 
 
 def find(checkpoint: Checkpoint, stem: str, suffixes: tuple[str, ...]) -> str | None:
@@ -137,93 +55,190 @@ def find(checkpoint: Checkpoint, stem: str, suffixes: tuple[str, ...]) -> str | 
     return next((stem + suffix for suffix in suffixes if stem + suffix in checkpoint), None)
 
 
-def read_matrix(
-    checkpoint: Checkpoint,
-    stem: str,
-    shape: tuple[int, ...],
-    blocks: list[Block],
-    *,
-    expert: int | None = None,
-    transposed: bool = False,
-) -> Matrix:
-    """One projection of one expert.
-
-    Args:
-        stem: the name that its tensors start with.
-        shape: `(out, in)`, or `(E, out, in)` for a stack, from which `expert` is taken.
-        blocks: from `declared_blocks`.
-        transposed: floats are stored `[E, in, out]`.
-    """
-    name = find(checkpoint, stem, VALUE_SUFFIXES) or stem
-    values = checkpoint[name]
-    index = ... if expert is None else expert
-    if values.dtype in _FLOATS:
-        check_shape(name, values, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
-        return Matrix(values[index].T if transposed else values[index])
-
-    if (scale_name := find(checkpoint, stem, _SCALE_SUFFIXES)) is None:
-        raise ValueError(f"{name} is {values.dtype}, but {checkpoint.name} has no scale for it")
-    scale = checkpoint[scale_name]
-    if values.dtype in _PACKED_FP4:
-        if values.ndim == len(shape) + 1:  # [..., groups, bytes of a group]
-            values = values.reshape(*values.shape[:-2], -1)
-        check_shape(f"{name}, read as FP4 packed in pairs,", values, (*shape[:-1], shape[-1] // 2))
-        values, blocks = _unpack_fp4(values[index]), [_MX_BLOCK]
-    elif values.dtype in _EIGHT_BIT and not transposed:
-        check_shape(name, values, shape)
-        values, blocks = values[index], [*blocks, (1, shape[-1]), (shape[-2], shape[-1])]
-        if expert is not None:  # one scale for gate and one for up
-            blocks.append((shape[-2] // 2, shape[-1]))
-    else:
-        raise ValueError(f"{name} is stored as {values.dtype}, which is not supported for it")
-
-    if expert is not None and scale.size > 1:
-        check_shape(scale_name, scale, (shape[0], *scale.shape[1:]))
-        scale = scale[expert]
-    return _with_scale(values, _as_float32(scale_name, scale), blocks, scale_name)
-
-
-def check_shape(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:
+def check_shape(name: str, tensor: np.ndarray, shape: Shape) -> None:
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tensor.shape}, but config.json implies {shape}")
 
 
-def _with_scale(values: np.ndarray, scale: np.ndarray, blocks: list[Block], name: str) -> Matrix:
-    rows, columns = values.shape
-    grids = [(-(-rows // height), -(-columns // width)) for height, width in blocks]
-    scale = scale.reshape(-1, 1) if scale.ndim < 2 or scale.size == 1 else scale
-    if scale.shape not in grids:
+def read_tensors(checkpoint: Checkpoint, stem: str) -> Tensors:
+    """The tensors of the matrix, or stack of them, whose names start with `stem`."""
+    name = find(checkpoint, stem, VALUE_SUFFIXES) or stem
+    tensors = {"values": Tensor(name, checkpoint[name])}
+    roles = {"input_factors": _INPUT_FACTORS} | (_COMPANIONS if is_quantized(tensors) else {})
+    for role, suffixes in roles.items():
+        if found := find(checkpoint, stem, suffixes):
+            tensors[role] = Tensor(found, checkpoint[found])
+    if is_quantized(tensors) and "scale" not in tensors:
+        dtype = tensors["values"].array.dtype
+        raise ValueError(f"{name} is {dtype}, but {checkpoint.name} has no scale for it")
+    return tensors
+
+
+def is_quantized(tensors: Tensors) -> bool:
+    return tensors["values"].array.dtype not in FLOATS
+
+
+def decode(tensors: Tensors, shape: Shape, schemes: Sequence[Scheme]) -> Matrix:
+    """The matrix of this `(out, in)` that the tensors hold, in one of these schemes."""
+    if is_quantized(tensors):
+        matrix = _decode_codes(tensors, shape, schemes)
+    else:
+        check_shape(tensors["values"].name, tensors["values"].array, shape)
+        matrix = Matrix(tensors["values"].array)
+    if (factors := tensors.get("input_factors")) is None:
+        return matrix
+    check_shape(factors.name, factors.array, shape[1:])
+    values = matrix.as_float().astype(np.float32) * factors.array.astype(np.float32)
+    return Matrix(values, decoded_for=factors.name if is_quantized(tensors) else None)
+
+
+def blocks_that_fit(scale: Tensor, shape: Shape, schemes: Sequence[Scheme]) -> list[Block]:
+    """The blocks in which a matrix of `shape` has as many scales as this, likeliest first."""
+    grid = _grid(scale).shape
+    return [block for block in _blocks(scale, schemes) if grid_shape(shape, block) == grid]
+
+
+def _decode_codes(tensors: Tensors, shape: Shape, schemes: Sequence[Scheme]) -> Matrix:
+    codes, schemes = _codes(tensors["values"], shape, schemes)
+    block, scale = _block(tensors["scale"], shape, schemes), _grid(tensors["scale"])
+    matrix = Matrix(codes, scale, block)
+    if scale.dtype == FP8:
+        matrix = replace(matrix, outer_scale=_outer_scale(tensors))
+    if not all(scheme.symmetric for scheme in schemes):
+        matrix = replace(matrix, zero_point=_zero_points(tensors, matrix))
+    elif "zero_point" in tensors and _zero_points(tensors, matrix).astype(np.float32).any():
         raise ValueError(
-            f"{name} has shape {scale.shape}, but a {values.shape} matrix in blocks of "
-            f"{blocks[0]} needs {grids[0]}"
+            f"{tensors['zero_point'].name} is not zero, but its scheme is declared symmetric"
         )
-    height, width = blocks[grids.index(scale.shape)]
-    return Matrix(values, scale.repeat(height, axis=0)[:rows], width)
+    groups = tensors.get("column_groups")
+    return matrix if groups is None else _in_column_order(matrix, groups)
 
 
-def _as_float32(name: str, scale: np.ndarray) -> np.ndarray:
-    if scale.dtype == np.uint8:
-        scale = scale.view(jnp.float8_e8m0fnu)
-    if scale.dtype not in (*_FLOATS, jnp.float8_e8m0fnu):
-        raise ValueError(f"{name} is {scale.dtype}; a scale must be a float, e8m0 or its byte")
-    return scale.astype(np.float32)
+def _codes(
+    values: Tensor, shape: Shape, schemes: Sequence[Scheme]
+) -> tuple[np.ndarray, Sequence[Scheme]]:
+    """One code for each weight, and those of the schemes that store codes so."""
+    array, (rows, columns) = values.array, shape
+    for scheme in schemes:
+        if scheme.integer_bits and (codes := _integers(array, shape, scheme)) is not None:
+            return codes, [other for other in schemes if other.integer_bits == scheme.integer_bits]
+    floats = [scheme for scheme in schemes if scheme.integer_bits is None]
+    if array.dtype in (FP8, jnp.float8_e5m2):
+        check_shape(values.name, array, shape)
+        return array, floats
+    if array.dtype in _BYTES and (floats or not schemes):
+        if array.ndim == 3:  # [out, groups, bytes of a group]
+            array = array.reshape(len(array), -1)
+        check_shape(f"{values.name}, read as FP4 packed in pairs,", array, (rows, columns // 2))
+        return _nibbles(array).view(jnp.float4_e2m1fn), floats
+    raise ValueError(
+        f"{values.name} is stored as {array.dtype} of shape {array.shape}, which is no {shape} "
+        "matrix in a scheme that the checkpoint declares for it"
+    )
 
 
-def _unpack_fp4(packed: np.ndarray) -> np.ndarray:
-    pairs = packed.view(np.uint8)
-    codes = np.stack([pairs & 0xF, pairs >> 4], axis=-1)
-    return codes.reshape(len(pairs), -1).view(jnp.float4_e2m1fn)
+def _integers(array: np.ndarray, shape: Shape, scheme: Scheme) -> np.ndarray | None:
+    """The codes, if `array` is one of the ways in which that scheme stores such a matrix."""
+    (rows, columns), bits = shape, 4 if scheme.integer_bits == 4 else 8
+    qtype = jnp.int4 if bits == 4 else np.int8
+    if scheme.packs_outputs:
+        is_packed = array.dtype == np.uint8 and array.shape == (rows // 2, columns)
+        return _nibbles(array.T).T.view(qtype) if is_packed else None
+    if array.dtype == np.int32 and array.shape == (rows, -(-columns * bits // 32)):
+        return _from_words(array, bits)[:, :columns].astype(qtype, copy=False)
+    if array.dtype != np.int8 or array.shape != shape:
+        return None
+    fits = bits == 8 or (array.min() >= -8 and array.max() < 8)
+    return array.astype(qtype, copy=False) if fits else None
 
 
-@partial(jax.jit, static_argnums=2)
-def _decode(values: Array, scale: Array, group: int) -> Array:
-    return dequantize(QArray(values, scale, block=(1, group)))
+def _nibbles(packed: np.ndarray) -> np.ndarray:
+    """The halves of each byte of the last axis, the low one first."""
+    pairs = np.ascontiguousarray(packed).view(np.uint8)
+    return np.stack([pairs & 0xF, pairs >> 4], axis=-1).reshape(len(pairs), -1)
 
 
-@partial(jax.jit, static_argnums=2)
-def _widen_fp4(values: Array, scale: Array, group: int) -> tuple[Array, Array, Array]:
-    # Under a power-of-two scale, e4m3 holds FP4 groups whose exponents are up to 14 apart.
-    exact = _decode(values, scale, group)
-    matrix = quantize(exact, FP8, FP8_BLOCK, scale_dtype=jnp.float8_e8m0fnu)
-    rounded = jnp.any(dequantize(matrix) != exact)
-    return matrix.qvalue, matrix.scale.astype(jnp.float32), rounded
+def _from_words(words: np.ndarray, bits: int) -> np.ndarray:
+    """compressed-tensors adds half the range to each integer, and fills words from the bottom."""
+    unsigned = _nibbles(words) if bits == 4 else np.ascontiguousarray(words).view(np.uint8)
+    return (unsigned - np.uint8(1 << (bits - 1))).view(np.int8)
+
+
+def _grid(scale: Tensor) -> np.ndarray:
+    """The scales as floats in two axes."""
+    grid = scale.array.view(E8M0) if scale.array.dtype == np.uint8 else scale.array
+    if grid.dtype not in (*FLOATS, E8M0, FP8):
+        raise ValueError(f"{scale.name} is {grid.dtype}; a scale must be a float, e8m0 or its byte")
+    if grid.ndim == 4 and grid.shape[1::2] == (1, 1):  # ModelOpt keeps the blocks' own axes
+        grid = grid[:, 0, :, 0]
+    grid = grid.reshape(-1, 1) if grid.ndim < 2 or grid.size == 1 else grid
+    return grid.astype(np.float32) if grid.dtype == np.float64 else grid
+
+
+def _blocks(scale: Tensor, schemes: Sequence[Scheme]) -> list[Block]:
+    """Those that are declared, then those that need no declaring."""
+    declared = [scheme.block for scheme in schemes if scheme.block]
+    if (dtype := _grid(scale).dtype) == FP8:
+        return [block for block in declared if block[0] == 1] or [(1, 16)]
+    microscaled: list[Block] = [(1, 32)] if dtype == E8M0 else []
+    return [*(declared or [FP8_BLOCK]), *microscaled, (1, None), (None, None)]
+
+
+def _block(scale: Tensor, shape: Shape, schemes: Sequence[Scheme]) -> Block:
+    if not (fitting := blocks_that_fit(scale, shape, schemes)):
+        likeliest = _blocks(scale, schemes)[0]
+        raise ValueError(
+            f"{scale.name} has shape {_grid(scale).shape}, but a {shape} matrix in blocks of "
+            f"{likeliest} needs {grid_shape(shape, likeliest)}"
+        )
+    extents = {
+        tuple(min(b or n, n) for b, n in zip(block, shape, strict=True)) for block in fitting
+    }
+    if len(extents) > 1:
+        raise ValueError(
+            f"{scale.name} has shape {scale.array.shape}, which fits blocks of each of {fitting}, "
+            "and the checkpoint does not say which this matrix has"
+        )
+    # One scale for a whole matrix or row is named so, unless blocks are declared.
+    declared = any(scheme.block for scheme in schemes)
+    return fitting[-1] if fitting[0] == FP8_BLOCK and not declared else fitting[0]
+
+
+def _outer_scale(tensors: Tensors) -> np.ndarray:
+    """ModelOpt stores the factor, and compressed-tensors its reciprocal."""
+    outer = tensors.get("outer_scale") or tensors.get("outer_divisor")
+    if outer is None or outer.array.size != 1:
+        raise ValueError(
+            f"{tensors['scale'].name} is e4m3, as in NVFP4, so it needs one weight_scale_2 or "
+            f"weight_global_scale beside it; got {outer and outer.array.shape}"
+        )
+    value = outer.array.astype(np.float32).reshape(1, 1)
+    return value if "outer_scale" in tensors else 1 / value
+
+
+def _zero_points(tensors: Tensors, matrix: Matrix) -> np.ndarray:
+    if (stored := tensors.get("zero_point")) is None:
+        raise ValueError(f"{tensors['values'].name} is declared asymmetric, but has no zero points")
+    points, grid, qtype = stored.array, matrix.scale.shape, matrix.values.dtype
+    if points.dtype == np.int32:  # packed like the codes, but down the columns
+        bits = 4 if qtype == jnp.int4 else 8
+        check_shape(stored.name, points, (-(-grid[0] * bits // 32), grid[1]))
+        points = _from_words(points.T, bits).T[: grid[0]]
+    points = points.reshape(-1, 1) if points.ndim < 2 else points
+    check_shape(stored.name, points, grid)
+    return points.astype(qtype)
+
+
+def _in_column_order(matrix: Matrix, groups: Tensor) -> Matrix:
+    """GPTQ's activation order gives each column a group of its own choosing."""
+    index, count = groups.array, matrix.scale.shape[1]
+    check_shape(groups.name, index, matrix.values.shape[1:])
+    in_order = np.arange(len(index)) // (matrix.block[1] or len(index))
+    if (index == -1).all() or np.array_equal(index, in_order):
+        return matrix
+    if index.min() < 0 or index.max() >= count:
+        raise ValueError(f"{groups.name} names groups outside the {count} that have scales")
+    zero_point = None if matrix.zero_point is None else matrix.zero_point[:, index]
+    block = matrix.block[0], 1
+    spread = replace(matrix, scale=matrix.scale[:, index], zero_point=zero_point, block=block)
+    return Matrix(spread.as_float(), decoded_for=groups.name)

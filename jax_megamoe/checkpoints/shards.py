@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 import jax.numpy as jnp
@@ -52,6 +52,9 @@ class Checkpoint:
                 )
             self._folder = _download_config(self.name, revision).parent
             self._commit = self._folder.name  # so that all files come from one revision
+        # The working directory and links may change while layers are still being read.
+        self._folder = self._folder.resolve()
+        self._versions = {path.name: _version(path) for path in self._folder.iterdir()}
         self.config: dict[str, Any] = self.read_json("config.json")
         self._shards: dict[str, _Shard] = {}
         self._files = self._list_tensors()
@@ -83,6 +86,8 @@ class Checkpoint:
                 raise FileNotFoundError(f"could not get {filename} of {self.name}") from error
         if not (path := self._folder / filename).is_file():
             raise FileNotFoundError(f"{path} is missing")
+        if self._versions.setdefault(filename, found := _version(path)) != found:
+            raise _changed(path)
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
@@ -95,7 +100,7 @@ class Checkpoint:
             raise ValueError(f"{path} should hold a JSON object; got a {type(content).__name__}")
         return content
 
-    def _has(self, filename: str) -> bool:
+    def has_file(self, filename: str) -> bool:
         try:
             self.path(filename)
         except FileNotFoundError:
@@ -104,9 +109,9 @@ class Checkpoint:
 
     def _list_tensors(self) -> dict[str, str]:
         # The single file comes first, as in transformers: an index beside it is stale.
-        if self._has(_SINGLE_FILE):
+        if self.has_file(_SINGLE_FILE):
             return dict.fromkeys(self._shard(_SINGLE_FILE).tensors, _SINGLE_FILE)
-        if not self._has(_INDEX):
+        if not self.has_file(_INDEX):
             raise FileNotFoundError(
                 f"found neither {_SINGLE_FILE} nor {_INDEX} in {self.name}; "
                 "only safetensors checkpoints can be read"
@@ -130,12 +135,16 @@ class _Shard:
                 self.tensors = hub.parse_local_safetensors_file_metadata(path).tensors
         except safetensors.SafetensorError as error:
             raise _unreadable(path, error) from error
-        self._path = path
+        self._path, self._version = path, _version(path)
         file = np.asarray(np.memmap(path, np.uint8, "r"))
         size = max((info.data_offsets[1] for info in self.tensors.values()), default=0)
         self._data = file[len(file) - size :]
 
     def tensor(self, name: str) -> np.ndarray:
+        # A file that has been replaced or removed stays mapped, but one that is rewritten changes.
+        now = _version(self._path)
+        if now and self._version and now.inode == self._version.inode and now != self._version:
+            raise _changed(self._path)
         if (info := self.tensors.get(name)) is None:
             raise ValueError(f"{self._path} lacks {name}, which the index places there")
         if info.dtype not in _DTYPES:
@@ -143,6 +152,24 @@ class _Shard:
         shape = (*info.shape[:-1], info.shape[-1] // 2) if info.dtype == "F4" else info.shape
         begin, end = info.data_offsets
         return self._data[begin:end].view(_DTYPES[info.dtype]).reshape(shape)
+
+
+class _Version(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+def _version(path: Path) -> _Version | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return _Version(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _changed(path: Path) -> ValueError:
+    return ValueError(f"{path} has changed since the checkpoint was opened; open it again")
 
 
 def _download_config(name: str, revision: str | None) -> Path:

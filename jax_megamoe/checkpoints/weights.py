@@ -8,12 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_megamoe.checkpoints import schemes
-from jax_megamoe.checkpoints.layouts import Layout, Stored
-from jax_megamoe.checkpoints.schemes import Matrix, check_shape, find
+from jax_megamoe.checkpoints.cutting import cut
+from jax_megamoe.checkpoints.declarations import Declarations, Scheme
+from jax_megamoe.checkpoints.layouts import Layout, Stored, as_quantizers_write
+from jax_megamoe.checkpoints.matrix import Matrix
+from jax_megamoe.checkpoints.schemes import check_shape, find
 from jax_megamoe.checkpoints.shards import Checkpoint
+from jax_megamoe.layers.base import Quantize
+from jax_megamoe.layers.encodings import encoding_named
 from jax_megamoe.layers.state import keys_of
 
 HostArrays = dict[str, np.ndarray]
+
+STORED = "stored"
+"""As `quantize`, it keeps each matrix in the checkpoint's own format."""
+
+_OTHERWISE = "pass quantize=False, or a format to convert them to"
 
 
 @dataclass(frozen=True)
@@ -48,50 +58,73 @@ class ExpertReader:
 
     def __init__(self, checkpoint: Checkpoint, format: str | None, dtype: Any) -> None:
         self._checkpoint, self._format, self._dtype = checkpoint, format, dtype
-        self._blocks = schemes.declared_blocks(checkpoint)
+        self._declarations = Declarations(checkpoint)
+        self._kept: dict[str, str | None] = {}
         self.rounded: list[str] = []  # FP4 matrices that FP8 could not hold exactly
+
+    def keep_stored(self, samples: Iterable[tuple[Bank, int]]) -> Quantize:
+        """From now on keeps each bank as that expert of it is stored. Returns it as `quantize`."""
+        for bank, expert in samples:
+            found = {
+                bank.prefix + name: _stored_format(matrix, stored.stem.format(expert=expert))
+                for stored in self._find_layout(bank)
+                for name, matrix in self._read_matrices(bank, stored, expert).items()
+            }
+            if any(found.values()) and not all(found.values()):
+                raise ValueError(
+                    f"{self._checkpoint.name} quantises only some of an expert's matrices, {found}"
+                    f", which one layer cannot hold; {_OTHERWISE}"
+                )
+            self._kept |= found
+        if len(formats := set(self._kept.values())) == 1:
+            return formats.pop() or False
+        return tuple((name, format) for name, format in self._kept.items() if format)
 
     def read(self, bank: Bank, experts: Iterable[int]) -> HostArrays:
         """These experts, stacked, under their keys in the layer's state."""
-        layout = find_layout(self._checkpoint, bank)
+        layout = self._find_layout(bank)
         each = [self._read_expert(bank, layout, expert) for expert in experts]
         # Stacking copies, as it must: on a CPU, JAX may go on using the memory.
         return {key: np.stack([arrays[key] for arrays in each]) for key in each[0]}
 
     def read_floats(self, stem: str, shape: tuple[int, int]) -> np.ndarray:
         """One `[out, in]` matrix that the layer keeps in floats, however it is stored."""
-        return schemes.read_matrix(self._checkpoint, stem, shape, self._blocks).as_float()
+        tensors, declared = self._read_tensors(stem)
+        return schemes.decode(tensors, shape, declared).as_float()
+
+    def _find_layout(self, bank: Bank) -> Layout:
+        try:
+            return find_layout(self._checkpoint, bank)
+        except ValueError:
+            # A scheme with other names for its tensors is the likelier cause.
+            self._declarations.schemes_for(bank.layouts[0][0].stem.format(expert=0))
+            raise
 
     def _read_expert(self, bank: Bank, layout: Layout, expert: int) -> HostArrays:
         arrays: HostArrays = {}
         for stored in layout:
             stem = stored.stem.format(expert=expert)
-            if not find(self._checkpoint, stem, schemes.VALUE_SUFFIXES):
-                raise ValueError(f"{self._checkpoint.name} has no weights for {stem}")
-            matrix = self._read_matrix(bank, stored, stem, expert)
-            bias = self._read_bias(bank, stored, stem, expert) if bank.biased else None
-            for name, rows in stored.outputs(bank.shape(stored)[0]).items():
-                arrays |= self._convert(bank.prefix + name, matrix.rows(rows), stem)
-                if bias is not None:
+            for name, matrix in self._read_matrices(bank, stored, expert).items():
+                arrays |= self._convert(bank.prefix + name, matrix, stem)
+            if bank.biased:
+                bias = self._read_bias(bank, stored, stem, expert)
+                for name, rows in stored.outputs(len(bias)).items():
                     arrays[f"{bank.prefix}{name}_bias"] = self._float(bias[rows])
         return arrays
 
-    def _read_matrix(self, bank: Bank, stored: Stored, stem: str, expert: int) -> Matrix:
-        shape: tuple[int, ...] = bank.shape(stored)
-        if stored.joined:
-            rows, columns = shape[::-1] if stored.transposed else shape
-            whole = (bank.count * rows, columns)
-            matrix = schemes.read_matrix(self._checkpoint, stem, whole, self._blocks)
-            matrix = matrix.rows(slice(expert * rows, (expert + 1) * rows))
-            return Matrix(matrix.as_float().T) if stored.transposed else matrix
-        return schemes.read_matrix(
-            self._checkpoint,
-            stem,
-            (bank.count, *shape) if stored.stacked else shape,
-            self._blocks,
-            expert=expert if stored.stacked else None,
-            transposed=stored.transposed,
-        )
+    def _read_matrices(self, bank: Bank, stored: Stored, expert: int) -> dict[str, Matrix]:
+        stem = stored.stem.format(expert=expert)
+        if not find(self._checkpoint, stem, schemes.VALUE_SUFFIXES):
+            raise ValueError(f"{self._checkpoint.name} has no weights for {stem}")
+        tensors, declared = self._read_tensors(stem)
+        return cut(tensors, stored, (bank.count, *bank.shape(stored)), expert, declared)
+
+    def _read_tensors(self, stem: str) -> tuple[schemes.Tensors, list[Scheme]]:
+        self._declarations.check_no_rotation(stem)
+        name = find(self._checkpoint, stem, schemes.VALUE_SUFFIXES) or stem
+        is_float = self._checkpoint[name].dtype in schemes.FLOATS
+        declared = [] if is_float else self._declarations.schemes_for(stem)
+        return schemes.read_tensors(self._checkpoint, stem), declared
 
     def _read_bias(self, bank: Bank, stored: Stored, stem: str, expert: int) -> np.ndarray:
         name = find(self._checkpoint, stem, schemes.BIAS_SUFFIXES) or f"{stem}.bias"
@@ -100,33 +133,50 @@ class ExpertReader:
         return bias[expert] if stored.stacked else bias
 
     def _convert(self, name: str, matrix: Matrix, stem: str) -> HostArrays:
-        if self._format is None:
+        format = self._kept.get(name, self._format)
+        if name in self._kept and (own := _stored_format(matrix, stem)) != format:
+            raise ValueError(
+                f"{stem} is stored as {own or 'floats'}, but the first expert's {name} as "
+                f"{format or 'floats'}, and a layer holds all alike; {_OTHERWISE}"
+            )
+        if format is None:
             return {name: self._float(matrix.as_float())}
-        *arrays, rounded = matrix.as_format(self._format)
+        arrays, rounded = matrix.as_format(encoding_named(format))
         if rounded:
             self.rounded.append(stem)
-        return dict(zip(keys_of(name, self._format), arrays, strict=True))
+        return dict(zip(keys_of(name, format), arrays, strict=True))
 
     def _float(self, array: np.ndarray) -> np.ndarray:
         return array.astype(self._dtype or jnp.result_type(array), copy=False)
+
+
+def _stored_format(matrix: Matrix, stem: str) -> str | None:
+    if matrix.decoded_for:
+        raise ValueError(
+            f"{stem} cannot be kept as it is stored, since no format has room for "
+            f"{matrix.decoded_for}; pass quantize=False, or a format to convert it to"
+        )
+    return matrix.encoding.name if matrix.encoding else None
 
 
 def find_layout(checkpoint: Checkpoint, bank: Bank) -> Layout:
     """The layout that the checkpoint has most tensors of. Shapes decide between equal names."""
 
     def names(layout: Layout) -> list[str | None]:
-        stems = (stored.stem.format(expert=0) for stored in layout)
-        return [find(checkpoint, stem, schemes.VALUE_SUFFIXES) for stem in stems]
+        suffixes = schemes.LINEAR_SUFFIXES if layout[0].restacked else schemes.VALUE_SUFFIXES
+        return [find(checkpoint, stored.stem.format(expert=0), suffixes) for stored in layout]
 
     def fits(stored: Stored, name: str | None) -> bool:
         shape = bank.shape(stored)[:: -1 if stored.transposed else 1]
         return name is not None and checkpoint[name].shape[-2:] == shape
 
-    best = max(bank.layouts, key=lambda layout: sum(map(bool, names(layout))) / len(layout))
+    layouts = [way for layout in bank.layouts for way in as_quantizers_write(layout)]
+    layouts = list(dict.fromkeys([*layouts, *bank.layouts]))
+    best = max(layouts, key=lambda layout: sum(map(bool, names(layout))) / len(layout))
     if not any(found := names(best)):
         stems = dict.fromkeys(layout[0].stem.format(expert=0) for layout in bank.layouts)
         raise ValueError(f"{checkpoint.name} has no weights for {' or '.join(stems)}")
-    alike = [layout for layout in bank.layouts if names(layout) == found]
+    alike = [layout for layout in layouts if names(layout) == found]
     if len(alike) == 1:
         return best
     # One tensor may be square, but gate_up and down cannot both be.

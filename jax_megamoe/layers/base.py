@@ -13,12 +13,16 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jax_megamoe.layers.encodings import NAMED, encoding_named, find_encoding
 from jax_megamoe.layers.state import Arrays, Initializer, Unbox, Weight
 from jax_megamoe.moe.formats import FLOATS
 from jax_megamoe.moe.storage import STORAGES
 from jax_megamoe.runtime.axes import Axes, as_axes, count_ranks
 from jax_megamoe.runtime.choice import check_name
 from jax_megamoe.runtime.workspace import PeerWorkspace
+
+Quantize = bool | str | tuple[tuple[str, str], ...]
+"""One format for all the kernels, or pairs of a kernel's name and its format."""
 
 
 @dataclass(kw_only=True, unsafe_hash=True)
@@ -30,7 +34,8 @@ class LayerConfig:
         param_dtype: of the trainable parameters.
         kernel_init: sees each matrix as `(in, out)`, however it is stored.
         bias_init: for the biases.
-        quantize: keep the kernels frozen, as "fp8", "mxfp4", "int4" or "int8". True is "fp8".
+        quantize: keep the kernels frozen, in a format such as "fp8", "mxfp4", "int4" or "int8".
+            True is "fp8". Pairs of a kernel's name and a format leave the others in floats.
         mesh: with it, the layer shards its state and does its own `shard_map`.
         axis_name: the axis or axes that split the kernels: of `mesh`, by default its only one, or
             without `mesh` of the caller's `shard_map`.
@@ -42,7 +47,7 @@ class LayerConfig:
     param_dtype: DTypeLike = jnp.float32
     kernel_init: Initializer = jax.nn.initializers.lecun_normal()  # noqa: RUF009
     bias_init: Initializer = jax.nn.initializers.zeros
-    quantize: bool | str = False
+    quantize: Quantize = False
     mesh: Mesh | None = None
     axis_name: Hashable | None = None
     workspace: PeerWorkspace | None = None
@@ -56,11 +61,7 @@ class LayerConfig:
         """Raises if the options contradict each other."""
         if isinstance(self.axis_name, list):
             raise TypeError(f"axis_name must be a name or a tuple of them; got {self.axis_name}")
-        if self.quantize not in (None, False, True, *STORAGES):
-            raise ValueError(
-                f"quantize must be False, True or one of {', '.join(map(repr, STORAGES))}; "
-                f"got {self.quantize!r}"
-            )
+        self._check_quantize()
         check_name(self.implementation)
         if self.mesh is not None:
             names = self.mesh.axis_names
@@ -71,12 +72,37 @@ class LayerConfig:
         if self.workspace is not None and not self.axes:
             raise ValueError("a workspace needs the mesh or the axis_name that it was made for")
 
+    def _check_quantize(self) -> None:
+        match self.quantize:
+            case None | False | True | 0 | 1:
+                return
+            case str(name) if find_encoding(name):
+                return
+            case tuple(pairs) if all(isinstance(p, tuple) and len(p) == 2 for p in pairs):
+                for _, format in pairs:
+                    encoding_named(format)
+                return
+        only_loaded = ": only from_pretrained takes that" * (self.quantize == "stored")
+        raise ValueError(
+            f"quantize must be False, True or one of {', '.join(map(repr, NAMED))}, a format that "
+            "is spelled out as in 'e4m3_1xall_f32', or a tuple of (kernel, format) pairs; "
+            f"got {self.quantize!r}{only_loaded}"
+        )
+
+    def format_of(self, kernel: str) -> str | None:
+        """The name of what a kernel is quantised to, or None."""
+        format = (
+            dict(self.quantize).get(kernel) if isinstance(self.quantize, tuple) else self.quantize
+        )
+        if not format:
+            return None
+        return encoding_named(format).name if isinstance(format, str) else "fp8"
+
     @property
     def format(self) -> str | None:
-        """The name of what the kernels are quantised to, or None."""
-        if isinstance(self.quantize, str):
-            return self.quantize
-        return "fp8" if self.quantize else None
+        """That of the first kernel that is quantised, or None."""
+        in_pairs = isinstance(self.quantize, tuple) and self.quantize
+        return self.format_of(in_pairs[0][0] if in_pairs else "")
 
     @property
     def axes(self) -> Axes:
@@ -102,6 +128,13 @@ class LayerConfig:
         if self.mesh is None:
             return self.bound_ranks() or 1
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def check_kernels(self) -> None:
+        """Raises if `quantize` names a kernel that the layer does not have."""
+        kernels = [weight.name for weight in self.weights() if weight.format]
+        named = dict(self.quantize) if isinstance(self.quantize, tuple) else {}
+        if unknown := [name for name in named if name not in kernels]:
+            raise ValueError(f"quantize names {unknown}, which are not among the layer's kernels")
 
     def specs(self) -> dict[str, PartitionSpec]:
         """How each entry of the state is split between ranks."""
@@ -145,7 +178,8 @@ class LayerConfig:
 
 def check_compute_dtype(compute_dtype: Any, format: str | None) -> None:
     """Raises where `mega_moe` would, but before any weight is drawn or loaded."""
-    allowed = FLOATS + STORAGES[format or "fp8"].narrow_rows
+    storage = encoding_named(format or "fp8").storage()
+    allowed = FLOATS + (STORAGES[storage].narrow_rows if storage else ())
     if compute_dtype is not None and not any(compute_dtype in (d, d.name) for d in allowed):
         raise ValueError(
             f"compute_dtype must be None or one of {', '.join(map(str, allowed))} with "

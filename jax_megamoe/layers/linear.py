@@ -20,6 +20,7 @@ from jax_megamoe.layers.base import (
     run_on_ranks,
     token_axes,
 )
+from jax_megamoe.layers.encodings import encoding_named
 from jax_megamoe.layers.state import Arrays, Weight, check_sizes, fetch
 from jax_megamoe.matmul.api import matmul, matmul_all_reduce, matmul_reduce_scatter
 from jax_megamoe.moe.formats import ROW_BLOCKS
@@ -58,6 +59,7 @@ class LinearConfig(LayerConfig):
         super().check()
         check_sizes(in_features=self.in_features, out_features=self.out_features)
         check_compute_dtype(self.compute_dtype, self.format)
+        self.check_kernels()
         ranks = self.num_ranks()
         block = self._features_in_a_block() if ranks > 1 else 1
         if self.in_features % (unit := ranks * block):
@@ -72,11 +74,12 @@ class LinearConfig(LayerConfig):
         """What the input is rounded to, or None if it stays in `dtype`."""
         if self.compute_dtype is not None:
             return np.dtype(self.compute_dtype)
-        return STORAGES[self.format].default_rows if self.format else None
+        storage = self.format and encoding_named(self.format).storage()
+        return STORAGES[storage].default_rows if storage else None
 
     def _features_in_a_block(self) -> int:
         """How many input features must stay on one rank, since they share a scale."""
-        of_kernel = STORAGES[self.format].block[-1] if self.format else None
+        of_kernel = encoding_named(self.format).block[-1] if self.format else None
         of_input = ROW_BLOCKS[self.rows][-1] if self.rows in ROW_BLOCKS else None
         return math.lcm(of_kernel or 1, of_input or 1)
 
@@ -86,7 +89,7 @@ class LinearConfig(LayerConfig):
         kernel = weight("kernel", shape, spec=spec, init=self.kernel_init)
         if self.format:  # 8-bit tensor cores want the contracted axis last in both operands
             kernel = replace(kernel, shape=shape[::-1], spec=PartitionSpec(*spec[::-1]))
-            kernel = kernel.quantized(self.format)
+            kernel = kernel.quantized(self.format_of("kernel"))
         bias = weight("bias", shape[1:], spec=PartitionSpec(None), init=self.bias_init)
         return [kernel, bias] if self.use_bias else [kernel]
 

@@ -1,6 +1,6 @@
 """A layer's state: a flat dict of arrays. docs/layers.md fixes its layout for all releases."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_megamoe.moe.storage import STORAGES
+from jax_megamoe.layers.encodings import Encoding, encoding_named, find_encoding
 from jax_megamoe.quant import QArray
 
 Arrays = dict[str, Array]
@@ -28,7 +28,7 @@ class Weight:
         shape: over all ranks.
         spec: how it is split between ranks, one entry per axis.
         init: a flax-style initialiser, which always sees a matrix as `(in, out)`.
-        format: what it is quantised to, as in `Experts.quantize`, or None.
+        format: the name of what it is quantised to, or None.
         transposed: the matrix, or each of a stack, is stored `(out, in)`.
         annotated: partitioning metadata on `init` is meant for this array.
     """
@@ -48,19 +48,28 @@ class Weight:
         return keys_of(self.name, self.format)
 
     @property
-    def specs(self) -> dict[str, PartitionSpec]:
-        """How each of its entries is split. Every rank has a scale that spans a whole row."""
-        specs = dict.fromkeys(self.keys, self.spec)
-        if self.format and STORAGES[self.format].block[-1] is None:
-            specs[self.keys[1]] = PartitionSpec(*self.spec[:-1], None)
-        return specs
+    def encoding(self) -> Encoding | None:
+        return encoding_named(self.format) if self.format else None
 
-    def quantized(self, format: str) -> "Weight":
+    @property
+    def specs(self) -> dict[str, PartitionSpec]:
+        """How each of its entries is split. Every rank has a scale that spans a whole axis."""
+        if self.encoding is None:
+            return {self.name: self.spec}
+        *stack, rows, columns = self.spec
+        return {
+            key: PartitionSpec(*stack, height and rows, width and columns)
+            for key, (height, width) in zip(self.keys, self.encoding.leaves.values(), strict=True)
+        }
+
+    def quantized(self, format: str | None) -> "Weight":
+        if format is None:
+            return self
         return replace(self, format=format, trainable=False, transposed=True, annotated=False)
 
     def encode(self, value: Array) -> Array | QArray:
         """Float values, which lie as this weight's do, in its format."""
-        return STORAGES[self.format].quantize(value) if self.format else value
+        return self.encoding.quantize(value) if self.encoding else value
 
     def entries(self, value: Array | QArray) -> Arrays:
         """The part of the state that holds an encoded `value`."""
@@ -71,21 +80,20 @@ class Weight:
         value, _ = unbox(self._initial(key))
         return self.encode(value.T if self.transposed else value)
 
-    def check_format(self, keys: Container[str]) -> None:
+    def check_format(self, keys: Iterable[str]) -> None:
         """Raises if these keys of a state hold this weight in another format."""
-        for format in (None, *STORAGES):
-            key = keys_of(self.name, format)[0]
-            if format != self.format and key in keys:
+        for format in formats_of(keys, self.name):
+            if format != self.format:
                 raise ValueError(
-                    f"the state holds {key!r}, so it is that of a layer with "
-                    f"quantize={format or False!r}, but this layer has "
+                    f"the state holds {keys_of(self.name, format)[0]!r}, so it is that of a layer "
+                    f"with quantize={format or False!r}, but this layer has "
                     f"quantize={self.format or False!r}: load it into a layer of its own format"
                 )
 
     def check_codes(self, arrays: Arrays) -> None:
         """Raises if a quantised weight's codes have another format's type."""
         found = arrays[key := self.keys[0]].dtype
-        if self.format and found != (qtype := STORAGES[self.format].qtype):
+        if self.encoding and found != (qtype := self.encoding.qtype):
             raise ValueError(
                 f"the layer's {key!r} is {found}, but quantize={self.format!r} needs {qtype}: "
                 "the state has been cast, or is that of a layer of another format"
@@ -112,15 +120,25 @@ def keys_of(name: str, format: str | None) -> tuple[str, ...]:
     if format is None:
         return (name,)
     stem = name if format == "fp8" else f"{name}_{format}"
-    return f"{stem}_qvalue", f"{stem}_scale"
+    return tuple(f"{stem}_{leaf}" for leaf in encoding_named(format).leaves)
+
+
+def formats_of(keys: Iterable[str], name: str) -> list[str | None]:
+    """The formats in which a state with these keys holds a weight. None is floats."""
+    found: list[str | None] = []
+    for key in keys:
+        if key == name:
+            found.append(None)
+        elif key.startswith(f"{name}_") and key.endswith("_qvalue"):
+            format = key[len(name) + 1 : -len("_qvalue")] or "fp8"
+            found += [format] if find_encoding(format) else []
+    return found
 
 
 def fetch(arrays: Mapping[str, Array], name: str) -> Any:
     """The array or `QArray` of the weight called `name`, or None."""
-    for format, storage in STORAGES.items():
-        qvalue, scale = keys_of(name, format)
-        if qvalue in arrays:
-            return QArray(arrays[qvalue], arrays[scale], block=storage.block)
+    for format in filter(None, formats_of(arrays, name)):
+        return encoding_named(format).assemble(*(arrays[key] for key in keys_of(name, format)))
     return arrays.get(name)
 
 

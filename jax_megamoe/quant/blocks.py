@@ -40,6 +40,11 @@ def grid_shape(shape: Shape, block: Block) -> Shape:
     return tuple(1 if b is None else -(-n // b) for n, b in zip(shape, extents, strict=True))
 
 
+def broadcasts(shape: Shape, full: Shape) -> bool:
+    """Whether `shape` is `full`, but for axes of length 1."""
+    return len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full, strict=True))
+
+
 def remainders(shape: Shape, block: Block) -> Shape:
     """`length % extent` along each axis that `block` lists."""
     lengths = align(shape, len(block), 0)

@@ -11,8 +11,7 @@ from jax_megamoe.quant.qarray import QArray
 
 def rebuilt(q: QArray, change: Callable[[jax.Array], jax.Array], block: blocks.Block) -> QArray:
     """A new array from `change` of each leaf of `q`."""
-    q = jax.tree.map(change, q)
-    return QArray(q.qvalue, q.scale, q.zero_point, block=block, qtype=q.qtype)
+    return jax.tree.map(change, q).in_blocks(block)
 
 
 def full_block(q: QArray) -> blocks.Block:
@@ -24,6 +23,8 @@ def reblocked(q: QArray, axis: int, extent: int) -> QArray:
     block = full_block(q)
     times = (block[axis] or extent) // extent
     count = -(-q.shape[axis] // extent)
+    if block[axis] == extent and all(grid.shape[axis] == count for grid in jax.tree.leaves(q)[1:]):
+        return q.in_blocks(block)
     scale, zero_point = jax.tree.map(
         lambda grid: blocks.repeat(grid, axis, times, count), (q.scale, q.zero_point)
     )
@@ -39,4 +40,4 @@ def joinable(q: QArray, axis: int) -> QArray:
 
 def constant_along(q: QArray, axis: int) -> bool:
     """Whether one scale and one zero point serve all of `axis`."""
-    return all(grid.shape[axis] == 1 for grid in jax.tree.leaves((q.scale, q.zero_point)))
+    return all(grid.shape[axis] == 1 for grid in jax.tree.leaves(q)[1:])

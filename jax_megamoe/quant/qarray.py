@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ import numpy as np
 from jax_megamoe.quant import blocks, formats
 from jax_megamoe.quant.blocks import Block, Shape
 
-_LEAVES = ("qvalue", "scale", "zero_point")
 _STATIC = ("block", "qtype", "_remainders")
 
 
@@ -37,6 +36,8 @@ class QArray:
         ((256, 192), (128, 128))
     """
 
+    _LEAVES: ClassVar = ("qvalue", "scale", "zero_point")
+
     qvalue: jax.Array
     scale: jax.Array
     zero_point: jax.Array | None
@@ -54,7 +55,7 @@ class QArray:
         block: Sequence[int | None] | None = None,
         qtype: Any = None,
     ) -> None:
-        for name, leaf in zip(_LEAVES, (qvalue, scale, zero_point), strict=True):
+        for name, leaf in zip(self._LEAVES, (qvalue, scale, zero_point), strict=True):
             if not hasattr(leaf, "dtype") and (leaf is not None or name != "zero_point"):
                 raise TypeError(
                     f"{name} must be an array; got {type(leaf).__name__}. "
@@ -72,7 +73,7 @@ class QArray:
         _require_grids(self, "")
 
     def _fill(self, leaves: Sequence[Any], static: Sequence[Any]) -> None:
-        for name, value in zip(_LEAVES + _STATIC, (*leaves, *static), strict=True):
+        for name, value in zip(self._LEAVES + _STATIC, (*leaves, *static), strict=True):
             object.__setattr__(self, name, value)
 
     @property
@@ -89,6 +90,10 @@ class QArray:
         return self.qvalue.dtype
 
     @property
+    def scale_shape(self) -> Shape:
+        return self.scale.shape
+
+    @property
     def block_shape(self) -> Shape:
         """The extent of one scale along every axis; the whole axis where the scale broadcasts."""
         extents = blocks.align(self.block, self.ndim, 1)
@@ -96,12 +101,16 @@ class QArray:
         return tuple(
             extent if extent is not None and count == scales else max(length, 1)
             for length, extent, count, scales in zip(
-                self.shape, extents, grid, self.scale.shape, strict=True
+                self.shape, extents, grid, self.scale_shape, strict=True
             )
         )
 
+    def in_blocks(self, block: Block) -> "QArray":
+        """These leaves, checked anew, as an array with that `block`."""
+        return QArray(self.qvalue, self.scale, self.zero_point, block=block, qtype=self.qtype)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._LEAVES]
         return leaves, (self.block, self.qtype, self._remainders)
 
     @classmethod
@@ -114,7 +123,7 @@ class QArray:
 
 def is_quantized(x: Any) -> bool:
     """Whether `x` is a `QArray`, ours or qwix's."""
-    return all(hasattr(x, name) for name in _LEAVES)
+    return isinstance(x, QArray) or all(hasattr(x, name) for name in QArray._LEAVES)
 
 
 def require_whole_blocks(q: QArray, name: str) -> None:
@@ -133,23 +142,20 @@ def require_whole_blocks(q: QArray, name: str) -> None:
 
 def _require_grids(q: QArray, prefix: str) -> None:
     expected = blocks.grid_shape(q.shape, q.block)
-    for name, grid in (("scale", q.scale), ("zero_point", q.zero_point)):
-        if grid is None or _broadcasts(grid.shape, expected):
+    zero_points = None if q.zero_point is None else q.zero_point.shape
+    for name, shape in (("scale", q.scale_shape), ("zero_point", zero_points)):
+        if shape is None or blocks.broadcasts(shape, expected):
             continue
         if not q.block:
             raise ValueError(
-                f"{prefix}{name} has shape {grid.shape}; without `block` it needs the rank of "
+                f"{prefix}{name} has shape {shape}; without `block` it needs the rank of "
                 f"qvalue, {q.shape}, and each axis 1 or full length. For block scales, pass "
                 "block, such as (128, 128)."
             )
         raise ValueError(
-            f"{prefix}{name} has shape {grid.shape}; a qvalue of shape {q.shape} in blocks of "
+            f"{prefix}{name} has shape {shape}; a qvalue of shape {q.shape} in blocks of "
             f"{q.block} needs {expected}, or 1 along an axis that shares one value"
         )
-
-
-def _broadcasts(shape: Shape, full: Shape) -> bool:
-    return len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full, strict=True))
 
 
 def _labelled(qvalue: Any, qtype: Any) -> tuple[Any, formats.QType]:

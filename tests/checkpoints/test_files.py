@@ -95,6 +95,7 @@ port, rank, folder = sys.argv[1:]
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(f"localhost:{port}", 2, int(rank), initialization_timeout=100)
 with jax.set_mesh(mesh := jax.make_mesh((2,), ("ep",))):
+    load_moe(folder, 1, mesh=mesh, quantize="stored")
     _, arrays = load_moe(folder, 1, mesh=mesh)
 np.save(f"{folder}/scale.npy", arrays["down_scale"].addressable_data(0))
 """

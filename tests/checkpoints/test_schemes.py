@@ -157,6 +157,61 @@ def test_stacked_fp8_is_split_wherever_its_blocks_end(tmp_path, width):
     np.testing.assert_allclose(oracle.values(experts.up), expected[:, width:], rtol, atol)
 
 
+def test_stacked_fp8_that_starts_a_block_at_up_is_read_where_its_shape_says_so(tmp_path):
+    def encode(name, shape):
+        halves = [(shape[0], shape[1] // 2, shape[2])] * 2 if "gate_up" in name else [shape]
+        codes, scale, value = (
+            torch.cat(p, 1) for p in zip(*(random_fp8(h, (128, 128)) for h in halves), strict=True)
+        )
+        return {name: codes, f"{name}_scale_inv": scale}, value
+
+    _, values = save(tmp_path, "mixtral", BLOCK_FP8, encode, stacked=True, intermediate_size=192)
+    expected = values["model.layers.1.mlp.experts.gate_up_proj"][:, 192:]
+    np.testing.assert_allclose(oracle.values(loaded(tmp_path).up), expected, rtol=1e-7)
+
+    save(tmp_path, "mixtral", BLOCK_FP8, encode, stacked=True, intermediate_size=224)
+    with pytest.raises(ValueError, match="both if up starts a new block and if it does not"):
+        loaded(tmp_path)
+
+
+def test_a_block_that_gate_and_up_share_is_kept_in_halves(tmp_path):
+    encode = fp8_with("_scale_inv")
+    _, values = save(tmp_path, "mixtral", BLOCK_FP8, encode, stacked=True, intermediate_size=192)
+    block = MoE.from_pretrained(tmp_path, 1, quantize="stored", compute_dtype=np.float32)
+    assert block.config.quantize == (("gate", "fp8"), ("up", "e4m3_64x128_f32"), ("down", "fp8"))
+    expected = values["model.layers.1.mlp.experts.gate_up_proj"][:, 192:]
+    np.testing.assert_allclose(oracle.values(block.experts.up), expected, rtol=1e-7)
+    x, _ = tiny.inputs()
+    assert_tokens_close(block(x), MoE.from_pretrained(tmp_path, 1, quantize=False)(x), (1e-5, 1e-5))
+
+
+def test_floats_are_stored_as_floats(tmp_path):
+    tiny.build("deepseek_v3").save_pretrained(tmp_path)
+    stored, floats = (load_moe(tmp_path, 1, quantize=quantize) for quantize in ("stored", False))
+    assert stored[0] == floats[0]
+    jax.tree.map(assert_same_bits, stored[1], floats[1])
+
+
+def test_deepseek_v4_keeps_mxfp4_experts_beside_an_fp8_shared_one(tmp_path):
+    def encode(name, shape):
+        fp8 = fp8_with(".scale", store=as_e8m0, powers_of_two=True)
+        return (fp8 if "shared" in name else fp4_with(".weight", ".scale", span=3))(name, shape)
+
+    save(tmp_path, "deepseek_v4", BLOCK_FP8, encode)
+    block = MoE.from_pretrained(tmp_path, 1, quantize="stored", compute_dtype=np.float32)
+    assert (block.config.format_of("up"), block.config.format_of("shared_up")) == ("mxfp4", "fp8")
+    x, _ = tiny.inputs()
+    assert_tokens_close(block(x), MoE.from_pretrained(tmp_path, 1, quantize=False)(x), (1e-5, 1e-5))
+
+
+def test_a_rotation_of_attention_alone_is_no_obstacle(tmp_path):
+    step = {"targets": ["re:.*o_proj$"], "location": "input"}
+    scheme = compressed() | {"transform_config": {"config_groups": {"R": {"apply": [step]}}}}
+    _, values = save(tmp_path, "qwen3_moe", scheme, fp8_with(".weight_scale"))
+    gate = oracle.values(loaded(tmp_path).gate, index=3)
+    np.testing.assert_allclose(gate, values[f"{GATE}.weight"], rtol=1e-7)
+
+
 def test_stacked_fp8_with_one_scale_for_gate_and_one_for_up(tmp_path):
     def encode(name, shape):
         return fp8_with("_scale_inv", (192 if "gate_up" in name else None, None))(name, shape)
@@ -312,9 +367,12 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
     ("scheme", "message"),
     [
         ({"quant_method": "awq"}, "quant_method 'awq'"),
-        (compressed("pack-quantized", type="int", num_bits=4), "'int' in format 'pack-quantized'"),
-        (compressed("nvfp4-pack-quantized", num_bits=4), "format 'nvfp4-pack-quantized'"),
-        (compressed() | {"config_groups": {"W4A16": ["Linear"]}}, "type 'W4A16'"),
+        ({"load_in_4bit": True}, "quant_method 'bitsandbytes'"),
+        (
+            compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+            "'sparse-24-bitmask'",
+        ),
+        (BLOCK_FP8 | {"weight_block_size": [128]}, r"scale block \[128\]"),
         (compressed() | {"transform_config": ROTATED}, "transform 'R4', which rotates"),
     ],
 )

@@ -120,6 +120,7 @@ class MoEConfig(LayerConfig):
         check_compute_dtype(self.compute_dtype, self.format)
         self._check_router()
         self._check_parts()
+        self.check_kernels()
         if self.num_experts % (ranks := self.num_ranks()):
             raise ValueError(
                 f"num_experts={self.num_experts} must be a multiple of the {ranks} ranks "
@@ -223,7 +224,7 @@ class MoEConfig(LayerConfig):
         for name in MATRICES if self.gated else MATRICES[1:]:
             shape = (count, features, width) if name == "down" else (count, width, features)
             kernel = matrix(prefix + name, shape, transposed=True)
-            weights.append(kernel.quantized(self.format) if self.format else kernel)
+            weights.append(kernel.quantized(self.format_of(kernel.name)))
             if biased:
                 weights.append(bias(f"{prefix}{name}_bias", shape[:2]))
         return weights

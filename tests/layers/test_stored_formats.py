@@ -1,0 +1,135 @@
+"""Layers in the formats that only checkpoints bring: their state, results and memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from support import oracle
+from support.implementations import make_mesh
+from support.moe_cases import to_numpy
+from support.tolerance import assert_same_bits, assert_tokens_close
+
+import jax_megamoe as mm
+from jax_megamoe import linen
+from jax_megamoe.layers.encodings import encoding_named
+from jax_megamoe.nnx import MoE, RowParallelLinear
+
+X = np.random.default_rng(0).standard_normal((4, 256), np.float32)
+
+# Users' checkpoints depend on these: only ever add to them.
+STATES = {
+    "mxfp8": {"qvalue": "float8_e4m3fn[4, 64, 256]", "scale": "float8_e8m0fnu[4, 64, 8]"},
+    "nvfp4": {
+        "qvalue": "float4_e2m1fn[4, 64, 256]",
+        "scale": "float8_e4m3fn[4, 64, 16]",
+        "outer_scale": "float32[4, 1, 1]",
+    },
+    "e5m2_allxall_f32": {"qvalue": "float8_e5m2[4, 64, 256]", "scale": "float32[4, 1, 1]"},
+    "int4_1x128_f16_zp": {
+        "qvalue": "int4[4, 64, 256]",
+        "scale": "float16[4, 64, 2]",
+        "zero_point": "int4[4, 64, 2]",
+    },
+}
+
+
+def make(quantize, **options):
+    return MoE(256, 64, 4, 2, quantize=quantize, rngs=nnx.Rngs(0), **options)
+
+
+def constants(quantize, **options):
+    module = linen.MoE(256, 64, 4, 2, quantize=quantize, **options)
+    return jax.eval_shape(module.init, jax.random.key(0), X)["constants"]
+
+
+@pytest.mark.parametrize("format", STATES)
+def test_names_shapes_and_dtypes(format):
+    found = {
+        key.removeprefix(f"up_{format}_"): f"{array.dtype}{list(array.shape)}"
+        for key, array in constants(format).items()
+        if key.startswith("up_")
+    }
+    assert found == STATES[format]
+
+
+def test_a_format_has_one_set_of_keys_however_it_is_spelled():
+    assert constants("e2m1_1x16_e4m3") == constants("nvfp4")
+    assert constants("e4m3_128x128_f32") == constants(True)
+
+
+@pytest.mark.parametrize(("format", "error"), [("nvfp4", 0.11), ("int4_1x128_f16_zp", 0.13)])
+def test_a_row_parallel_layer_rounds_its_kernel_and_splits_it(format, error):
+    floats = RowParallelLinear(256, 32, rngs=nnx.Rngs(0))
+    mesh = make_mesh("cpu", (2,), ("tp",))
+    one, two = (
+        RowParallelLinear(256, 32, quantize=format, mesh=m, rngs=nnx.Rngs(0)) for m in (None, mesh)
+    )
+    assert np.linalg.norm(one(X) - floats(X)) < error * np.linalg.norm(floats(X))
+    assert_tokens_close(two(X), one(X), (1e-5, 1e-5))
+
+
+def test_nvfp4_beside_float_shared_experts_is_restored_onto_a_mesh_and_trains(tmp_path):
+    quantize = tuple((name, "nvfp4") for name in ("gate", "up", "down"))
+    block, mesh = make(quantize, shared_intermediate=64), make_mesh("cpu", (2,), ("ep",))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", nnx.state(block))
+        checkpointer.wait_until_finished()
+        target = make(
+            quantize, shared_intermediate=64, mesh=mesh, kernel_init=nnx.initializers.ones
+        )
+        nnx.update(target, checkpointer.restore(tmp_path / "state", nnx.state(target)))
+    jax.tree.map(assert_same_bits, target.experts, block.experts)
+
+    def by_tokens(experts):
+        routing = block(X, return_routing=True)[1][:2]
+        return jax.grad(lambda x: mm.mega_moe(x, *routing, experts).sum())(X)
+
+    is_matrix = lambda node: isinstance(node, mm.QArray)  # noqa: E731
+    floats = jax.tree.map(mm.dequantize, block.experts, is_leaf=is_matrix)
+    assert_tokens_close(by_tokens(block.experts), by_tokens(floats), (1e-5, 1e-5))
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "interpret"])
+@pytest.mark.parametrize(
+    "format", ["mxfp8", "e4m3_1xall_bf16", "int4_1x128_f32", "int8_1x128_f16", "int8_allxall_f32"]
+)
+def test_the_kernels_take_these_formats(format, implementation):
+    rng, encoding = np.random.default_rng(1), encoding_named(format)
+    weights = rng.standard_normal((3, 2, 256, 256), np.float32) * rng.uniform(0.02, 0.1, (256, 1))
+    experts = mm.Experts(*map(encoding.quantize, weights.astype(np.float32)))
+    arguments = (
+        X.astype(jnp.bfloat16),
+        np.int32([[0], [1], [1], [0]]),
+        np.ones((4, 1), "f4"),
+        experts,
+    )
+    y = mm.mega_moe(*arguments, implementation=implementation)
+    assert_tokens_close(
+        y, oracle.moe(np.float32(arguments[0]), *to_numpy(arguments[1:])), (0.01, 0.01)
+    )
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "e4m3_1xall_bf16", "int4_1x128_f16_zp"])
+def test_a_call_widens_neither_all_the_codes_nor_all_the_scales(format):
+    module = linen.MoE(256, 256, 512, 2, quantize=format)
+    variables = jax.eval_shape(module.init, jax.random.key(0), X)
+    memory = jax.jit(module.apply).lower(variables, X).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 16
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantize": "stored"}, "only from_pretrained takes that"),
+        ({"quantize": "int4_0x32_f32"}, "got 'int4_0x32_f32'"),
+        ({"quantize": {"gate": "int4"}}, r"tuple of \(kernel, format\) pairs"),
+        ({"quantize": (("gate", "int5"),)}, "got 'int5'"),
+        ({"quantize": (("router", "int4"),)}, r"\['router'\], which are not among"),
+        ({"quantize": "nvfp4", "compute_dtype": jnp.int8}, "compute_dtype must be"),
+    ],
+)
+def test_bad_formats_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        make(**options)
