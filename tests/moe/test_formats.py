@@ -232,6 +232,12 @@ def test_int4_errs_less_than_scaling_each_peak_to_minus_eight():
     assert np.linalg.norm(ours - w) < 0.98 * np.linalg.norm(plain - groups)
 
 
+def test_int4_does_not_shrink_the_weights():
+    floats = float_experts(2, 256, 128)
+    w, ours = floats.gate.astype(float), oracle.values(floats.quantize("int4").gate)
+    assert abs(np.vdot(ours, w) / np.vdot(w, w) - 1) < 2e-4  # least squares would give 7e-3
+
+
 @pytest.mark.parametrize("name", ["mxfp4", "int4"])
 def test_four_bit_quantisers_on_hard_groups(name):
     w = float_experts(1, 128, 64).gate.copy()
