@@ -65,13 +65,17 @@ class Scheme:
     def patterns(self) -> list[str]:
         return [target[3:] for target in self.targets if target.startswith("re:")]
 
+    @functools.cached_property
+    def is_for_a_class(self) -> bool:
+        return any(re.fullmatch(r"\w*(Linear|Expert)\w*", target) for target in self.targets)
+
     def closeness(self, names: Sequence[str]) -> int:
         """3 if it names a module, 2 if a pattern does, 1 if it is for its class, and else 0."""
         if any(parent in self.targets for name in names for parent in _with_parents(name)):
             return 3
         if any(re.match(pattern, name) for pattern in self.patterns for name in names):
             return 2
-        return int(any(re.fullmatch(r"\w*(Linear|Expert)\w*", target) for target in self.targets))
+        return int(self.is_for_a_class)
 
 
 class Declarations:
@@ -82,14 +86,14 @@ class Declarations:
         configs = checkpoint.config, checkpoint.config.get("text_config") or {}
         found = (config.get(key) for config in configs for key in _CONFIG_KEYS)
         self._section: Section = next(filter(None, found), {})
-        if "bits" in (checkpoint.config.get("quantization") or {}):
+        if isinstance(mlx := checkpoint.config.get("quantization"), Mapping) and "bits" in mlx:
             self._section = {"quant_method": "mlx"}
         self._in_config = list(_choices(self._section, self._source))
 
     def schemes_for(self, stem: str) -> list[Scheme]:
         """Those that a quantised matrix may be in. Raises for one that cannot be read."""
         names, schemes = _spellings(stem), []
-        for choices in self._in_config or self._in_side_files:
+        for choices in self._in_config + self._in_side_files:
             closeness = [scheme.closeness(names) for scheme in choices]
             best = [s for s, c in zip(choices, closeness, strict=True) if c == max(closeness)]
             if not any(closeness):  # its tensors will tell which, if there is one that fits
@@ -117,7 +121,9 @@ class Declarations:
     @functools.cached_property
     def _in_side_files(self) -> list[list[Scheme]]:
         for filename, method in _SIDE_FILES.items():
-            if self._checkpoint.has_file(filename):
+            # ModelOpt may requantise the experts of a checkpoint that has a method already.
+            counts = method == "modelopt" or not self._section
+            if counts and self._checkpoint.has_file(filename):
                 content = self._checkpoint.read_json(filename)
                 section = {"quant_method": method, **content.get("quantization", content)}
                 return list(_choices(section, f"{filename} of {self._checkpoint.name}"))
@@ -131,7 +137,7 @@ def _choices(section: Section, source: str) -> Iterator[list[Scheme]]:
     method = section.get("quant_method")
     if method is None and (section.get("load_in_4bit") or section.get("load_in_8bit")):
         method = "bitsandbytes"
-    if method is not None and not str(method).lower().startswith(_METHODS):
+    if method not in (None, *_METHODS) and not str(method).startswith("modelopt_"):
         raise ValueError(
             f"{source} has quant_method {method!r}; the supported ones are {', '.join(_METHODS)}"
         )

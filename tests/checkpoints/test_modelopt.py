@@ -199,6 +199,11 @@ def test_nvfp4_without_its_second_scale_is_refused(tmp_path):
     [
         (declare("NVFP4_SVD"), None, "config.json .* 'NVFP4_SVD'"),
         ({"quant_method": "fp8", "moe_quant_algo": "IQ2_XS"}, None, "config.json .* 'IQ2_XS'"),
+        (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            {"quantization": {"moe_quant_algo": "Q8_0"}},
+            "hf_quant_config.json .* 'Q8_0'",
+        ),
         (None, {"quantization": {"quant_algo": "Q8_0"}}, "hf_quant_config.json .* 'Q8_0'"),
     ],
 )
