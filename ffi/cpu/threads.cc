@@ -15,6 +15,8 @@ namespace {
 // Sleeping and waking cost about as much as this, and a small batch's last index takes less.
 constexpr std::chrono::microseconds kSpinTime(50);
 
+using Clock = std::chrono::steady_clock;
+
 // Each worker starts on a range of its own, then helps with the others.
 class Loop {
  public:
@@ -36,9 +38,9 @@ class Loop {
   }
 
   void wait() {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = Clock::now() + kSpinTime;
     while (const int left = unfinished_) {
-      if (std::chrono::steady_clock::now() > deadline) unfinished_.wait(left);
+      if (Clock::now() > deadline) unfinished_.wait(left);
     }
   }
 
@@ -54,13 +56,59 @@ class Loop {
   const std::function<void(int)>& body_;
 };
 
+// Where a worker that has finished a loop looks for the next. Decoding a token is some hundred
+// short loops, and the pool would often put the thread to sleep between them.
+class alignas(kCacheLine) Mailbox {
+ public:
+  using Letter = std::shared_ptr<Loop>;
+
+  // False if nobody is looking.
+  bool deliver(const Letter& letter) {
+    State expected = kOpen;
+    if (!state_.compare_exchange_strong(expected, kFilling)) return false;
+    letter_ = letter;
+    state_ = kFull;
+    return true;
+  }
+
+  // Null if none comes in time, or if another thread is looking already.
+  Letter await() {
+    State expected = kClosed;
+    if (!state_.compare_exchange_strong(expected, kOpen)) return nullptr;
+    const auto deadline = Clock::now() + kSpinTime;
+    while (state_ != kFull) {
+      expected = kOpen;
+      if (Clock::now() > deadline && state_.compare_exchange_strong(expected, kClosed))
+        return nullptr;
+    }
+    Letter letter = std::move(letter_);
+    state_ = kClosed;
+    return letter;
+  }
+
+ private:
+  enum State { kClosed, kOpen, kFilling, kFull };
+
+  std::atomic<State> state_ = kClosed;
+  Letter letter_;
+};
+
+Mailbox& mailbox_of(int worker) {
+  constexpr int kMailboxes = 256;
+  static auto* const mailboxes = new Mailbox[kMailboxes];  // A worker may outlast `main`.
+  return mailboxes[worker % kMailboxes];
+}
+
 }  // namespace
 
 void parallel_for(const Threads& threads, int count, const std::function<void(int)>& body) {
   const int workers = std::max(1, std::min(threads.count, count));
   const auto loop = std::make_shared<Loop>(count, workers, body);
   for (int worker = 1; worker < workers; ++worker) {
-    threads.schedule([loop, worker] { loop->work(worker); });
+    if (mailbox_of(worker).deliver(loop)) continue;
+    threads.schedule([loop, worker] {
+      for (auto next = loop; next; next = mailbox_of(worker).await()) next->work(worker);
+    });
   }
   loop->work(0);
   loop->wait();
