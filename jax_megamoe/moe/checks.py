@@ -14,6 +14,7 @@ from jax_megamoe.moe.operands import Tokens
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
 from jax_megamoe.quant import QArray
 from jax_megamoe.quant.blocks import grid_shape
+from jax_megamoe.ragged import xla
 from jax_megamoe.runtime import axes, choice
 from jax_megamoe.runtime.arguments import (
     float_array,
@@ -27,8 +28,7 @@ def checked_implementation(implementation: str | None, ragged_dot: Any) -> str |
     choice.check_name(implementation)
     if ragged_dot is None:
         return implementation
-    if not callable(ragged_dot):
-        raise TypeError(f"ragged_dot must be like lax.ragged_dot_general, got {ragged_dot!r}")
+    xla.check_function(ragged_dot)
     if implementation not in (None, "xla"):
         raise ValueError(f'ragged_dot= implies implementation="xla", got {implementation!r}')
     return "xla"

@@ -1,5 +1,9 @@
 """The grouped products from `lax.ragged_dot_general`, or from a function like it."""
 
+import inspect
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import jaxlib
@@ -7,7 +11,14 @@ import numpy as np
 from jax import lax
 
 from jax_megamoe.quant import QArray
-from jax_megamoe.ragged.operands import Operands, Options, Product, group_bounds, is_16_bit
+from jax_megamoe.ragged.operands import (
+    Operands,
+    Options,
+    Product,
+    group_bounds,
+    is_16_bit,
+    result_shape,
+)
 from jax_megamoe.runtime import choice
 from jax_megamoe.runtime.arguments import values
 
@@ -16,6 +27,22 @@ _DIMENSIONS = {
     Product.DOT_TRANSPOSED: lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), (0,), (0,)),
     Product.OUTER: lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ()),
 }
+# Pallas kernels, such as tokamax's for TPUs, refuse an axis shorter than their least tile, and rows
+# that are not whole tiles. A tile is a power of two.
+_LEAST_TILE, _LONGEST_TILE = 128, 1024
+
+
+def check_function(function: Any) -> None:
+    """Refuses what `multiply` could not call, such as a function like `lax.ragged_dot`."""
+    wanted = "ragged_dot must be like lax.ragged_dot_general, which takes dimension numbers"
+    if not callable(function):
+        raise TypeError(f"{wanted}, got {function!r}")
+    signature = _signature(function)
+    try:
+        if signature is not None:
+            signature.bind(*range(4), precision=None, preferred_element_type=None)
+    except TypeError as error:
+        raise TypeError(f"{wanted}, got {function!r}: {error}") from None
 
 
 def is_grouped(operands: Operands, options: Options, platform: str) -> bool:
@@ -50,15 +77,49 @@ def multiply(operands: Operands, options: Options, platform: str) -> jax.Array:
     if options.product is Product.OUTER:
         lhs, rhs = jnp.where(in_a_group, lhs, 0), jnp.where(in_a_group, rhs, 0)
         defined = sizes[:, None, None] > 0
-    result = (options.provider.function or lax.ragged_dot_general)(
-        lhs,
-        rhs,
-        sizes,
-        _DIMENSIONS[options.product],
-        precision=lax.Precision.HIGHEST if dtype == jnp.float32 else None,
-        preferred_element_type=_result_dtype(operands, options, platform),
-    )
+    keywords: dict[str, Any] = {
+        "precision": lax.Precision.HIGHEST if dtype == jnp.float32 else None,
+        "preferred_element_type": _result_dtype(operands, options, platform),
+    }
+    if function := options.provider.function:
+        result = _call_kernel(function, lhs, rhs, sizes, options.product, **keywords)
+    else:
+        result = lax.ragged_dot_general(lhs, rhs, sizes, _DIMENSIONS[options.product], **keywords)
     return jnp.where(defined, result, 0).astype(options.out_dtype)
+
+
+def _call_kernel(
+    function: Callable[..., jax.Array],
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    product: Product,
+    **keywords: Any,
+) -> jax.Array:
+    """Calls the caller's function on operands that a Pallas kernel would take."""
+    # Inside shard_map, such a kernel must be told the axes over which its result varies.
+    axis_type, signature = jax.typeof(lhs).manual_axis_type, _signature(function)
+    if axis_type.varying and signature and "manual_axis_type" in signature.parameters:
+        keywords["manual_axis_type"] = axis_type
+
+    tile = min(max(1 << (len(lhs) - 1).bit_length(), _LEAST_TILE), _LONGEST_TILE)
+    rows = len(lhs) + -len(lhs) % tile
+    padded = _padded(lhs, rows), _padded(rhs, rows if product is Product.OUTER else len(rhs))
+    result = function(*padded, sizes, _DIMENSIONS[product], **keywords)
+    return result[tuple(map(slice, result_shape(Operands(lhs, rhs, sizes, None), product)))]
+
+
+def _padded(array: jax.Array, length: int) -> jax.Array:
+    """With `length` rows or matrices. Only a narrow one, such as an adapter, is widened."""
+    shape = (length, *(max(size, _LEAST_TILE) for size in array.shape[1:]))
+    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Native code need not have one.
+        return None
 
 
 def _result_dtype(operands: Operands, options: Options, platform: str) -> np.dtype:

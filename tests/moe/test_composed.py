@@ -261,6 +261,19 @@ def test_tensor_parallelism_counts_everything_once(tokens, ep, tp, check_vma):
     check("f32", arguments, sharded(mesh, tokens, ep, tp, check_vma))
 
 
+def test_the_callers_own_grouped_products_may_be_as_strict_as_pallas_kernels():
+    def strict(lhs, rhs, sizes, dimensions, manual_axis_type=None, **options):
+        assert min(*lhs.shape, *rhs.shape[-2:]) >= 128
+        assert len(lhs) in (128, 256, 512) or len(lhs) % 1024 == 0
+        assert manual_axis_type.varying == {"ep"}
+        return lax.ragged_dot_general(lhs, rhs, sizes, dimensions, **options)
+
+    arguments = arguments_in("f32", tokens=600)
+    arguments["lora"] = adapters(arguments["experts"])
+    mesh = make_mesh("cpu", (2,), ("ep",), AxisType.Auto)
+    check("f32", arguments, sharded(mesh, "ep", "ep", None, ragged_dot=strict))
+
+
 def test_tensor_parallelism_on_the_fused_path():
     mesh = make_mesh("cpu", (2, 2), ("ep", "tp"), AxisType.Auto)
     layer = sharded(mesh, "ep", "ep", "tp", implementation="interpret")

@@ -92,6 +92,7 @@ BAD_CALLS = [
     (lambda: {"lora": mm.LoRA(scale=jnp.ones(()))}, TypeError, "scale must be a finite Python"),
     (lambda: {"tensor_axis": "tp"}, ValueError, "tensor_axis='tp' is not bound"),
     (lambda: {"ragged_dot": "tokamax"}, TypeError, "ragged_dot must be like"),
+    (lambda: {"ragged_dot": jax.lax.ragged_dot}, TypeError, "which takes dimension numbers"),
     (
         lambda: {"ragged_dot": max, "implementation": "cpu"},
         ValueError,
