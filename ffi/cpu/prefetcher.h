@@ -17,16 +17,18 @@ class Prefetcher {
   // Has nothing to request.
   Prefetcher() = default;
 
-  explicit Prefetcher(const Window& window)
+  // Advances through that many equal parts of the window at once. So must its cursors.
+  Prefetcher(const Window& window, int streams)
       : run_(reinterpret_cast<uintptr_t>(window.start)),
         stride_(window.stride),
         run_bytes_(window.run_bytes),
-        runs_left_(ceil_div(window.runs, kStreams)),
-        stream_stride_(window.runs / kStreams * stride_) {
+        runs_left_(ceil_div(window.runs, streams)),
+        stream_stride_(window.runs / streams * stride_) {
     if (stride_ == run_bytes_) run_bytes_ *= runs_left_, runs_left_ = 1;
   }
 
   // A loop's hold on the prefetcher, which keeps the address in a register.
+  template <int kStreams>
   class Cursor {
    public:
     [[gnu::always_inline]] explicit Cursor(Prefetcher& owner)
@@ -53,16 +55,7 @@ class Prefetcher {
     const int64_t stream_stride_;
   };
 
-  // Outside an inner loop. A few lines at a time do better than one long burst.
-  [[gnu::always_inline]] void request_next(int bytes) {
-    constexpr int kBytesAtOnce = kStreams * kCacheLine;
-    for (Cursor cursor(*this); bytes > 0; bytes -= kBytesAtOnce) cursor.advance<kBytesAtOnce>();
-  }
-
  private:
-  // Memory serves the four quarters of a window together faster than one after another.
-  static constexpr int kStreams = 4;
-
   [[gnu::always_inline]] static uintptr_t line_of(uintptr_t address) {
     return address / kCacheLine * kCacheLine;
   }

@@ -17,6 +17,7 @@
 
 #include "cpu/product.h"
 #include "cpu/vector/decoder.h"
+#include "cpu/vector/lookahead.h"
 
 namespace megamoe::cpu {
 namespace {
@@ -64,6 +65,9 @@ class Multiplier {
       std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kAllVectors);
   // With narrow vectors and nothing to decode, the loop's own instructions would show.
   static constexpr int kPacksPerTurn = Decoder::kSteps == 1 && kVectorBytes < kCacheLine ? 4 : 1;
+  // With narrow vectors a later pass cannot spare the instructions.
+  static constexpr bool kPrefetches =
+      kKind < kLaterPass || (kKind == kLaterPass && kVectorBytes == kCacheLine);
   // A first pass requests as much as it reads, or half if packing did the rest. A later one
   // requests a quarter, which is slow enough never to wait.
   static constexpr int kPrefetchedPerTurn = kPacksPerTurn * kVectors * kVectorBytes /
@@ -99,7 +103,7 @@ class Multiplier {
       start(sums, start_idx++);
       const int64_t end = std::min<int64_t>(channel + panel.span, panel.depth);
       do {
-        if constexpr (kKind != kNarrowPass) cursor_.advance<kPrefetchedPerTurn>();
+        if constexpr (kPrefetches) cursor_.advance<kPrefetchedPerTurn>();
         MEGAMOE_UNROLL for (int i = 0; i < kPacksPerTurn; ++i) {
           add_packs(sums, packs, operands, channel, std::make_integer_sequence<int, kVectors>());
           packs += kPanelVectors;
@@ -154,7 +158,7 @@ class Multiplier {
     }
   }
 
-  Prefetcher::Cursor cursor_;
+  Cursor cursor_;
   const Block* blocks_[kRows];
 };
 

@@ -3,6 +3,7 @@
 
 #include "cpu/product.h"
 #include "cpu/vector/conversions.h"
+#include "cpu/vector/lookahead.h"
 
 namespace megamoe::cpu {
 namespace {
@@ -22,7 +23,7 @@ constexpr uint16_t split_source(int index) { return index / 8 * 8 + index % 4 * 
 // `Part`s, the same shuffles give split packs.
 template <class Part>
 MEGAMOE_INLINE void transpose_square(const uint8_t* codes, int64_t stride, Packs* packs, int vector,
-                                     Prefetcher::Cursor& cursor) {
+                                     Cursor& cursor) {
   // Piece p of columns[c][j] holds packs 4j to 4j + 3 of column 4p + c.
   Bytes columns[4][kPieces];
   MEGAMOE_UNROLL for (int c = 0; c < 4; ++c, codes += stride) {
@@ -47,7 +48,7 @@ MEGAMOE_INLINE void transpose_square(const uint8_t* codes, int64_t stride, Packs
 template <class Part>
 MEGAMOE_OUTLINE void pack_columns(const Window& window, int bytes, Packs* packs,
                                   Prefetcher& prefetcher) {
-  Prefetcher::Cursor cursor(prefetcher);
+  Cursor cursor(prefetcher);
   const auto [start, stride] = std::pair(window.start, window.stride);
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     const uint8_t* codes = start + vector * kLanes * stride;
@@ -105,7 +106,7 @@ MEGAMOE_INLINE void join_depths(const uint8_t* codes, int64_t stride, Bytes* joi
 template <int kBits>
 MEGAMOE_OUTLINE void pack_depths(const Window& window, int depth, bool split, Packs* packs,
                                  Prefetcher& prefetcher) {
-  Prefetcher::Cursor cursor(prefetcher);
+  Cursor cursor(prefetcher);
   const auto [codes, stride] = std::pair(window.start, window.stride);
   for (int first = 0; first < depth; first += 32 / kBits, ++packs) {
     cursor.advance<kPrefetchedPerFour>();

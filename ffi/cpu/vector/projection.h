@@ -42,15 +42,6 @@ class Slabs {
   int width_, depth_;
 };
 
-// What the walk over one slab fetches of the next.
-struct Lookahead {
-  Prefetcher codes, scales;
-
-  Lookahead(const Weights& matrix, const Area& slab)
-      : codes(codes_in(matrix, slab)),
-        scales(matrix.scales ? Prefetcher(scales_in(matrix, slab)) : Prefetcher()) {}
-};
-
 class Projector {
  public:
   Projector(const Product& product, const ChosenRows& rows, const Submatrix& weights, Totals totals)
@@ -66,7 +57,7 @@ class Projector {
     for (int depth = slab.first_depth; depth < slab.end_depth(); depth += kScaleBlock) {
       for (int column = slab.first_column; column < slab.end_column(); column += kPanelColumns) {
         add_panel(slab.part(column, kPanelColumns, depth, kScaleBlock), next.codes);
-        next.scales.request_next(scales_.bytes_in_panel());
+        next.request_scales(scales_.bytes_in_panel());
       }
     }
   }
