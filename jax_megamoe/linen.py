@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from flax import linen as nn
@@ -38,7 +39,7 @@ class MoE(MoEConfig, nn.Module):
     def from_pretrained(
         cls,
         repo_or_folder: "str | os.PathLike | Checkpoint",
-        layer: int,
+        layer: int | Sequence[int],
         *,
         quantize: bool | str = True,
         dtype: Any = None,
@@ -46,9 +47,9 @@ class MoE(MoEConfig, nn.Module):
         name: str | None = None,
         **options: Any,
     ) -> tuple[Self, dict[str, Any]]:
-        """One layer's block from a Hugging Face checkpoint, and its variables.
+        """One layer's block, or a stack of several, from a Hugging Face checkpoint.
 
-        `checkpoints.load_moe` has the details.
+        It comes with its variables. `checkpoints.load_moe` has the details.
 
         Example:
             >>> block, variables = MoE.from_pretrained("Qwen/Qwen3-30B-A3B", 5)
@@ -67,13 +68,24 @@ class MoE(MoEConfig, nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, token_ids: Array | None = None, return_routing: bool = False
+        self,
+        x: Array,
+        token_ids: Array | None = None,
+        return_routing: bool = False,
+        *,
+        layer: Any = None,
+        mask: Array | None = None,
     ) -> Any:
         """`[..., hidden]` to the same shape; with `return_routing`, that and the `Routing`.
 
-        `token_ids`, of shape `[...]`, are needed by hash-routed layers and ignored by others.
+        Args:
+            token_ids: `[...]`, needed by hash-routed layers and ignored by others.
+            layer: which of a stacked block's layers to run. It may be traced.
+            mask: `[...]`, false for padding, which gets zeros and ids of -1.
         """
-        y, routing = apply_moe(*_config_and_arrays(self, MoEConfig), x, token_ids)
+        y, routing = apply_moe(
+            *_config_and_arrays(self, MoEConfig), x, token_ids, layer=layer, mask=mask
+        )
         return (y, routing) if return_routing else y
 
 
@@ -102,7 +114,9 @@ def _config_and_arrays(module: nn.Module, kind: type[Config]) -> tuple[Config, A
         arrays |= _declare(module, config, weight)
     if module.is_initializing() and config.mesh is None and config.bound_ranks() is None:
         # `init` outside the caller's shard_map sees whole arrays, and computes as one rank.
-        config = dataclasses.replace(config, axis_name=None, workspace=None)
+        split = ("axis_name", "tensor_axis", "fsdp_axis", "workspace")
+        unset: dict[str, Any] = {name: None for name in split if hasattr(config, name)}
+        config = dataclasses.replace(config, **unset)
     return config, arrays
 
 
@@ -117,7 +131,7 @@ def _declare(module: nn.Module, config: LayerConfig, weight: Weight) -> Arrays:
         fresh = _box(config, weight, arrays, weight.annotation(_unbox))
     # A layer that is split between ranks has no use for the constraint that unboxing applies.
     variables = {
-        key: module.variable(collection, key, fresh.get, key, unbox=not config.axes).value
+        key: module.variable(collection, key, fresh.get, key, unbox=not config.state_axes).value
         for key in weight.keys
     }
     return {key: _unbox(value)[0] for key, value in variables.items()}
@@ -128,7 +142,7 @@ def _collection(weight: Weight) -> str:
 
 
 def _box(config: LayerConfig, weight: Weight, arrays: Arrays, annotation: Any = None) -> dict:
-    if annotation is None and config.axes:
+    if annotation is None and config.state_axes:
         return {
             key: nn.Partitioned(arrays[key], tuple(spec), config.mesh)
             for key, spec in weight.specs.items()

@@ -1,7 +1,7 @@
 """Layers for `flax.nnx`. Needs `jax_megamoe[flax]`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jax_megamoe.layers.base import LayerConfig
 from jax_megamoe.layers.linear import LinearConfig, apply_linear
-from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe, experts_of
+from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe, experts_of, lora_of
 from jax_megamoe.layers.state import Arrays, Weight
 from jax_megamoe.moe.storage import storage_named
 
@@ -58,19 +58,20 @@ class _Layer(nnx.Module):
         self, config: LayerConfig, rngs: nnx.Rngs, **metadata: Mapping[str, Any]
     ) -> None:
         config.check()
-        self.config = config
+        self.config = config.without_initializers()
         for weight in config.weights():
             given = {**(weight.annotation(_unbox) or {}), **metadata.get(weight.name, {})}
             self._keep(weight, config.draw(weight, rngs.params(), _unbox), given)
 
     def _keep(self, weight: Weight, arrays: Arrays, given: Mapping = _NO_METADATA) -> None:
-        kind = nnx.Param if weight.trainable else Constant
+        kind = nnx.LoRAParam if weight.adapter else nnx.Param if weight.trainable else Constant
         for key, spec in weight.specs.items():
             setattr(self, key, kind(arrays[key], **self._metadata(spec, given)))
 
     def _metadata(self, spec: PartitionSpec, given: Mapping[str, Any]) -> dict[str, Any]:
         metadata = dict(given)
-        if self.config.axes and not {"out_sharding", "sharding_names", "sharding"} & set(given):
+        has_own = {"out_sharding", "sharding_names", "sharding"} & set(given)
+        if self.config.state_axes and not has_own:
             # The arrays are in place already, and flax could not place them without a mesh.
             metadata |= dict(out_sharding=tuple(spec), mesh=self.config.mesh, eager_sharding=False)
         elif given and self.config.mesh is not None and given.get("mesh") is None:
@@ -119,21 +120,24 @@ class MoE(_Layer):
     def from_pretrained(
         cls,
         repo_or_folder: "str | os.PathLike | Checkpoint",
-        layer: int,
+        layer: int | Sequence[int],
         *,
         quantize: bool | str = True,
         dtype: Any = None,
         model_type: str | None = None,
         **options: Any,
     ) -> Self:
-        """One layer's block from a Hugging Face checkpoint. `checkpoints.load_moe` has the details.
+        """One layer's block, or a stack of several, from a Hugging Face checkpoint.
+
+        `checkpoints.load_moe` has the details. `rngs` draws new adapters.
 
         Example:
             >>> block = MoE.from_pretrained("Qwen/Qwen3-30B-A3B", 5, mesh=mesh, axis_name="ep")
         """
         from jax_megamoe.checkpoints import load_moe  # an extra of its own
 
-        options.pop("rngs", None)  # nothing is drawn
+        if (rngs := options.pop("rngs", None)) is not None and options.get("lora_rank"):
+            options["key"] = rngs.params()
         config, arrays = load_moe(
             repo_or_folder, layer, quantize=quantize, dtype=dtype, model_type=model_type, **options
         )
@@ -152,14 +156,28 @@ class MoE(_Layer):
         """The shared experts, as `mega_moe` takes them, or None."""
         return experts_of(self._arrays(), "shared_")
 
+    @property
+    def lora(self) -> Any:
+        """The adapters, as `mega_moe` takes them, or None."""
+        return lora_of(self.config, self._arrays())
+
     def __call__(
-        self, x: Array, token_ids: Array | None = None, return_routing: bool = False
+        self,
+        x: Array,
+        token_ids: Array | None = None,
+        return_routing: bool = False,
+        *,
+        layer: Any = None,
+        mask: Array | None = None,
     ) -> Any:
         """`[..., hidden]` to the same shape; with `return_routing`, that and the `Routing`.
 
-        `token_ids`, of shape `[...]`, are needed by hash-routed layers and ignored by others.
+        Args:
+            token_ids: `[...]`, needed by hash-routed layers and ignored by others.
+            layer: which of a stacked block's layers to run. It may be traced.
+            mask: `[...]`, false for padding, which gets zeros and ids of -1.
         """
-        y, routing = apply_moe(self.config, self._arrays(), x, token_ids)
+        y, routing = apply_moe(self.config, self._arrays(), x, token_ids, layer=layer, mask=mask)
         return (y, routing) if return_routing else y
 
 

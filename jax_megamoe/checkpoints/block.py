@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jax_megamoe.checkpoints.families import Family, ModelConfig, names
 from jax_megamoe.checkpoints.layouts import Layout
@@ -27,14 +28,26 @@ class StoredBlock:
     """The names of one block's tensors.
 
     Attributes:
+        layer: its layer's number.
         layer_prefix: what the names in its layer start with.
         module: what follows that for the block, such as "mlp.".
     """
 
     checkpoint: Checkpoint
     family: Family
+    layer: int
     layer_prefix: str
     module: str
+
+    def describe(self, **options: Any) -> MoEConfig:
+        """Its config, in which `options` override config.json."""
+        checkpoint = self.checkpoint
+        if table := self.find("hash_table"):
+            hashed = {"hash_vocab_size": len(checkpoint[table]), "use_choice_bias": False}
+            options = hashed | options
+        config = self.family.describe(checkpoint.config, checkpoint.name, self.layer, **options)
+        config.check()
+        return config
 
     def find(self, key: str) -> str | None:
         """The tensor that holds an entry of the state, other than the experts'."""
@@ -85,14 +98,23 @@ class StoredBlock:
         ]
 
 
+def as_layers(layer: Any) -> tuple[list[int], int | None]:
+    """The numbers in one layer or several, and the `num_layers` of their block."""
+    is_stack = isinstance(layer, Iterable) and getattr(layer, "ndim", 1) > 0
+    layers = list(layer) if is_stack else [layer]
+    if not layers:
+        raise ValueError(f"layer must name at least one layer; got {layer!r}")
+    if any(isinstance(each, bool) or not hasattr(each, "__index__") for each in layers):
+        raise TypeError(f"layer must be an int, or a sequence of them; got {layer!r}")
+    return list(map(operator.index, layers)), len(layers) if is_stack else None
+
+
 def locate(checkpoint: Checkpoint, family: Family, layer: int) -> StoredBlock:
     """A layer's block, found by its router."""
-    if isinstance(layer, bool) or not hasattr(layer, "__index__"):
-        raise TypeError(f"layer must be an int; got {layer!r}")
-    prefixes = [f"{layers}{operator.index(layer)}." for layers in family.layers]
+    prefixes = [f"{layers}{layer}." for layers in family.layers]
     for prefix in prefixes:
         for module in family.blocks:
-            if (block := StoredBlock(checkpoint, family, prefix, module)).find("router"):
+            if (block := StoredBlock(checkpoint, family, layer, prefix, module)).find("router"):
                 return block
     modules = (*names.BLOCKS, "shared_mlp.")
     dense = (prefix + module + name for prefix in prefixes for module in modules for name in _DENSE)

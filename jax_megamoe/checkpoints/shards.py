@@ -77,6 +77,14 @@ class Checkpoint:
     def was_read(self, name: str) -> bool:
         return name in self._read
 
+    def file_of(self, name: str) -> str:
+        """The shard that holds a tensor."""
+        return self._files[name]
+
+    def release(self) -> None:
+        """Unmaps the files, so that what was read stops counting as this process's memory."""
+        self._shards.clear()
+
     def path(self, filename: str) -> Path:
         """Where one of the model's files is on this machine, after any download."""
         if self._commit is not None:

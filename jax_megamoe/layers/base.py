@@ -1,10 +1,10 @@
 """The options that every layer takes, and the `shard_map` that it does when given a mesh."""
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,11 @@ from jax_megamoe.runtime.workspace import PeerWorkspace
 
 Quantize = bool | str | tuple[tuple[str, str], ...]
 """One format for all the kernels, or pairs of a kernel's name and its format."""
+
+
+def lecun_normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+    """The default initialiser. JAX's own is a closure, which `pickle` refuses."""
+    return jax.nn.initializers.lecun_normal()(key, shape, dtype)
 
 
 @dataclass(kw_only=True, unsafe_hash=True)
@@ -45,7 +50,7 @@ class LayerConfig:
 
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
-    kernel_init: Initializer = jax.nn.initializers.lecun_normal()  # noqa: RUF009
+    kernel_init: Initializer = lecun_normal
     bias_init: Initializer = jax.nn.initializers.zeros
     quantize: Quantize = False
     mesh: Mesh | None = None
@@ -57,6 +62,15 @@ class LayerConfig:
         """The layer's state, in the order in which it is initialised."""
         raise NotImplementedError
 
+    def without_initializers(self) -> Self:
+        """With the default ones, so that layers which compute alike are equal, and compile once."""
+        defaults = {f.name: f.default for f in fields(self) if f.name.endswith("_init")}
+        return replace(self, **defaults)  # type: ignore[arg-type]
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        """A copy runs on the same devices, and shares the workspace."""
+        return replace(self)
+
     def check(self) -> None:
         """Raises if the options contradict each other."""
         if isinstance(self.axis_name, list):
@@ -65,7 +79,7 @@ class LayerConfig:
         check_name(self.implementation)
         if self.mesh is not None:
             names = self.mesh.axis_names
-            if self.axis_name is None and len(names) > 1:
+            if self.axis_name is None and len(self.axes) > 1:
                 raise ValueError(f"axis_name must say which of the mesh's axes {names} to split on")
             if not set(self.axes) <= set(names):
                 raise ValueError(f"axis_name={self.axis_name!r} is not among the mesh's {names}")
@@ -112,22 +126,29 @@ class LayerConfig:
         return as_axes(self.axis_name)
 
     @property
+    def state_axes(self) -> Axes:
+        """Every mesh axis that may split the state."""
+        return self.axes
+
+    @property
     def split(self) -> Any:
         """`axes` as one entry of a `PartitionSpec`, or as an op's `axis_name`."""
-        return self.axes[0] if len(self.axes) == 1 else self.axes or None
+        return as_entry(self.axes)
 
-    def bound_ranks(self) -> int | None:
-        """How many ranks the caller's `shard_map` has along `axes`; None outside one."""
+    def bound_ranks(self, axes: Axes | None = None) -> int | None:
+        """How many ranks the caller's `shard_map` has along `state_axes`; None outside one."""
+        axes = self.state_axes if axes is None else axes
         try:
-            return lax.axis_size(self.axes) if self.axes else None
+            return lax.axis_size(axes) if axes else None
         except NameError:
             return None
 
-    def num_ranks(self) -> int:
-        """How many ways the kernels are split, as far as is known here."""
+    def num_ranks(self, axes: Axes | None = None) -> int:
+        """How many ranks there are along these axes or `self.axes`, as far as is known here."""
+        axes = self.axes if axes is None else axes
         if self.mesh is None:
-            return self.bound_ranks() or 1
-        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+            return self.bound_ranks(axes) or 1
+        return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def check_kernels(self) -> None:
         """Raises if `quantize` names a kernel that the layer does not have."""
@@ -148,25 +169,31 @@ class LayerConfig:
 
     def draw(self, weight: Weight, key: Array, unbox: Unbox) -> Arrays:
         """A weight's initial arrays, sharded; in the caller's `shard_map`, this rank's part."""
-        if len(weight.shape) == 3:  # nameless, so that gate and up share one compilation
+        if weight.stack_shape:  # nameless, so that gate and up share one compilation
             value = _draw_stack(replace(weight, name=""), unbox, self.mesh, key)
         else:
             value = weight.draw(key, unbox)
         arrays = self.place(weight, weight.entries(value))
         if self.mesh is None and self.bound_ranks():
-            for name, spec in weight.specs.items():
-                if self.split in tuple(spec):
-                    arrays[name] = own_part(arrays[name], self.axes, tuple(spec).index(self.split))
+            return {name: _own_block(arrays[name], spec) for name, spec in weight.specs.items()}
         return arrays
+
+    def weights_in(self, arrays: Arrays) -> list[Weight]:
+        """`weights`, but without the axis of layers where a `scan` has taken it off an array."""
+        return [
+            w.of_one_layer() if w.layered and arrays[w.keys[0]].ndim < len(w.shape) else w
+            for w in self.weights()
+        ]
 
     def check_state(self, arrays: Arrays) -> None:
         """Raises unless the arrays are those of this layer, or of one rank of it."""
-        ranks = count_ranks(self.axes) if self.mesh is None else 1
-        for weight in self.weights():
+        if self.mesh is None:
+            count_ranks(self.axes)
+        for weight in self.weights_in(arrays):
             weight.check_codes(arrays)
             key = weight.keys[0]
             shape = tuple(
-                size // ranks if entry else size
+                size // self.num_ranks(as_axes(entry)) if self.mesh is None else size
                 for size, entry in zip(weight.shape, weight.spec, strict=True)
             )
             if arrays[key].shape != shape:
@@ -174,6 +201,11 @@ class LayerConfig:
                     f"the layer's {key!r} has shape {arrays[key].shape}; it should be {shape}"
                     + (f", one rank's part under {weight.spec}" if shape != weight.shape else "")
                 )
+
+
+def as_entry(axes: Axes) -> Any:
+    """Mesh axes as one entry of a `PartitionSpec`."""
+    return axes[0] if len(axes) == 1 else axes or None
 
 
 def check_compute_dtype(compute_dtype: Any, format: str | None) -> None:
@@ -246,11 +278,27 @@ def run_on_ranks(f: Callable, mesh: Mesh, args: tuple, in_specs: tuple, out_spec
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _draw_stack(weight: Weight, unbox: Unbox, mesh: Mesh | None, key: Array) -> Any:
     """With a mesh each rank draws its own experts, since all of them may not fit on one."""
-    keys = jax.random.split(key, weight.shape[0])
-    draw = jax.vmap(partial(weight.draw, unbox=unbox))
+    keys, specs = jax.random.split(key, weight.stack_shape), list(weight.specs.values())
+
+    def draw(keys: Array) -> list[Array]:
+        if keys.ndim == 2:  # a layer at a time, since the floats behind codes may not fit either
+            return lax.map(draw, keys)
+        if keys.ndim == 1:
+            return jax.vmap(draw)(keys)
+        leaves = jax.tree.leaves(weight.draw(keys, unbox))
+        if mesh is None:
+            return leaves
+        return [_own_block(a, spec[-a.ndim :]) for a, spec in zip(leaves, specs, strict=True)]
+
     if mesh is None:
         return draw(keys)
-    return run_on_ranks(draw, mesh, (keys,), (PartitionSpec(weight.spec[0]),), weight.spec)
+    return run_on_ranks(draw, mesh, (keys,), (PartitionSpec(*weight.spec[: keys.ndim]),), specs)
+
+
+def _own_block(array: Array, spec: Iterable) -> Array:
+    for axis, entry in enumerate(spec):
+        array = own_part(array, as_axes(entry), axis) if entry else array
+    return array
 
 
 def _reshard_explicit_axes(value: Array, mesh: Mesh, spec: PartitionSpec) -> Array:

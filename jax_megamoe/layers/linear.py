@@ -110,7 +110,7 @@ def apply_linear(
     shape = (*x.shape[:-1], config.out_features)
     if config.mesh is not None and residual is not None and residual.shape != shape:
         raise ValueError(f"residual has shape {residual.shape}; it needs the result's, {shape}")
-    return _apply(config, arrays, x, residual)
+    return _apply(config.without_initializers(), arrays, x, residual)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -31,6 +31,8 @@ class Weight:
         format: the name of what it is quantised to, or None.
         transposed: the matrix, or each of a stack, is stored `(out, in)`.
         annotated: partitioning metadata on `init` is meant for this array.
+        adapter: it is a factor of a low-rank adapter.
+        layered: its first axis is one of layers.
     """
 
     name: str
@@ -42,6 +44,13 @@ class Weight:
     format: str | None = None
     transposed: bool = False
     annotated: bool = False
+    adapter: bool = False
+    layered: bool = False
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """Its leading axes, of layers and of matrices, which the initialiser does not see."""
+        return self.shape[: max(len(self.shape) - 2, self.layered)]
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -66,6 +75,14 @@ class Weight:
         if format is None:
             return self
         return replace(self, format=format, trainable=False, transposed=True, annotated=False)
+
+    def in_layers(self, count: int) -> "Weight":
+        spec = PartitionSpec(None, *self.spec)
+        return replace(self, shape=(count, *self.shape), spec=spec, layered=True)
+
+    def of_one_layer(self) -> "Weight":
+        spec = PartitionSpec(*self.spec[1:])
+        return replace(self, shape=self.shape[1:], spec=spec, layered=False)
 
     def encode(self, value: Array) -> Array | QArray:
         """Float values, which lie as this weight's do, in its format."""
@@ -107,7 +124,7 @@ class Weight:
         return found[-1]
 
     def _initial(self, key: Array) -> Any:
-        shape = self.shape[-2:]  # the initialiser's fans must not count a stack's length
+        shape = self.shape[len(self.stack_shape) :]  # its fans must not count a stack's length
         return self.init(key, shape[::-1] if self.transposed else shape, self.dtype)
 
 

@@ -8,14 +8,13 @@ from flax import nnx
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 from support import oracle, tolerance
+from support.blocks import SIZES, assert_trees_close, make, tokens
 from support.implementations import SM90, make_mesh
 from support.tolerance import FP8, assert_same_bits, assert_tokens_close, worst_token
 
 import jax_megamoe as mm
 from jax_megamoe import linen
-from jax_megamoe.nnx import MoE
 
-SIZES = (128, 64, 8, 2)
 FLOAT32 = (1e-5, 1e-5)
 QUANTISED = (FP8["cpu"].median, worst_token(SIZES[1]))
 AXIS_TYPES = [AxisType.Explicit, AxisType.Auto]
@@ -27,14 +26,6 @@ EVERYTHING = {
     "shared_intermediate": 128,
     "bias_init": nnx.initializers.normal(0.5),
 }
-
-
-def make(**options):
-    return MoE(*SIZES, rngs=nnx.Rngs(0), **options)
-
-
-def tokens(*shape):
-    return np.random.default_rng(0).standard_normal((*shape, SIZES[0]), np.float32)
 
 
 def expected(block, x):
@@ -52,11 +43,6 @@ def expected(block, x):
 def loss(block, x):
     y, routing = block(x, return_routing=True)
     return jnp.mean(y**2) + mm.load_balancing_loss(routing.logits, routing.topk_ids)
-
-
-def assert_trees_close(actual, wanted):
-    for got, want in zip(*map(jax.tree.leaves, (actual, wanted)), strict=True):
-        assert np.linalg.norm(np.asarray(got) - want) <= 1e-5 * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("quantize", [False, True])

@@ -1,6 +1,6 @@
 """An MoE block's result: on a mesh, and on one rank."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,71 +8,98 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from jax_megamoe import Experts, mega_moe
-from jax_megamoe.layers.base import check_input, own_part, run_on_ranks, shard_like, token_axes
+from jax_megamoe.layers.base import own_part, run_on_ranks, shard_like, token_axes
+from jax_megamoe.layers.moe.call import Tokens, checked_layer, checked_tokens
 from jax_megamoe.layers.moe.config import MoEConfig
+from jax_megamoe.layers.moe.experts import experts_of, for_call, lora_of, of_layer
 from jax_megamoe.layers.moe.norm import normed
 from jax_megamoe.layers.moe.router import Routing, apply_router, shared_ids
-from jax_megamoe.layers.state import Arrays, fetch
-from jax_megamoe.moe.experts import BIASES, MATRICES
-from jax_megamoe.moe.formats import FLOATS
-from jax_megamoe.runtime.axes import Axes
-
-
-def experts_of(arrays: Mapping[str, Array], prefix: str = "") -> Any:
-    """The routed `Experts` of a block's state; with `prefix="shared_"`, the shared or None."""
-    fields = [fetch(arrays, prefix + name) for name in MATRICES + BIASES]
-    return None if all(field is None for field in fields) else Experts(*fields)
+from jax_megamoe.layers.state import Arrays
+from jax_megamoe.moe.experts import is_stacked
+from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks
 
 
 def apply_moe(
-    config: MoEConfig, arrays: Arrays, x: Array, token_ids: Array | None = None
+    config: MoEConfig,
+    arrays: Arrays,
+    x: Array,
+    token_ids: Array | None = None,
+    *,
+    layer: Any = None,
+    mask: Array | None = None,
 ) -> tuple[Array, Routing]:
     """The block's result for `x` of shape `[..., hidden]`, and its routing."""
+    config = config.without_initializers()
+    if config.mesh is not None and are_mesh_axes(config.mesh.axis_names):
+        config = replace(config, mesh=None, axis_name=config.split)  # in the caller's shard_map
+    if config.mesh is None:
+        count_ranks(config.tensor_axes, "tensor_axis")
+        count_ranks(config.fsdp_axes, "fsdp_axis")
     config.check_state(arrays)
-    check_input(x, "hidden", config.hidden)
-    token_ids = _as_token_ids(token_ids, x) if config.hash_vocab_size else None
-    y, routing = _apply(config, arrays, x, token_ids)
+    tokens = checked_tokens(config, x, token_ids, mask)
+    y, routing = _apply(config, arrays, tokens, checked_layer(config, arrays, layer))
     return y if config.mesh is None else shard_like(y, x, config.mesh), routing
 
 
 @partial(jax.jit, static_argnums=0)
 def _apply(
-    config: MoEConfig, arrays: Arrays, x: Array, token_ids: Array | None
+    config: MoEConfig, arrays: Arrays, tokens: Tokens, layer: Array | None
 ) -> tuple[Array, Routing]:
     if (mesh := config.mesh) is None:
-        return _apply_on_rank(config, (), arrays, x, token_ids)
+        return _apply_on_rank(config, (), arrays, tokens, layer)
 
-    other_axes = tuple(axis for axis in mesh.axis_names if axis not in config.axes)
-    layout = token_axes(x, mesh, other_axes + config.axes)
+    data_axes = tuple(a for a in mesh.axis_names if a not in config.axes + config.tensor_axes)
+    layout = [
+        tuple(axis for axis in axes if axis not in config.tensor_axes)
+        for axes in token_axes(tokens.x, mesh, data_axes + config.axes)
+    ]
     unsplit = tuple(axis for axis in config.axes if not any(axis in axes for axes in layout))
     if unsplit == config.axes and config.workspace is None:
         unsplit = ()  # every rank has every token, so one psum is all the communication needed
-    tokens = PartitionSpec(*layout)
-    return run_on_ranks(
-        partial(_apply_on_rank, config, unsplit),
-        mesh,
-        (arrays, x, token_ids),
-        (config.specs(), tokens, None if token_ids is None else tokens),
-        tokens,
+    by_token = PartitionSpec(*layout)
+    specs = (
+        {key: spec for weight in config.weights_in(arrays) for key, spec in weight.specs.items()},
+        jax.tree.map(lambda _: by_token, tokens),
+        None if layer is None else PartitionSpec(),
     )
+    on_rank = partial(_apply_on_rank, config, unsplit)
+    return run_on_ranks(on_rank, mesh, (arrays, tokens, layer), specs, by_token)
 
 
 def _apply_on_rank(
-    config: MoEConfig, unsplit: Axes, arrays: Arrays, x: Array, token_ids: Array | None
+    config: MoEConfig, unsplit: Axes, arrays: Arrays, tokens: Tokens, layer: Array | None
 ) -> tuple[Array, Routing]:
-    routing, shared_weights = apply_router(config, arrays, x, token_ids)
+    def unless_padding(array: Array, fill: int = 0) -> Array:
+        return array if tokens.mask is None else jnp.where(tokens.mask[..., None], array, fill)
+
+    arrays, x = of_layer(config, arrays, layer), unless_padding(tokens.x)
+    (ids, weights, logits), shared_weights = apply_router(config, arrays, x, tokens.token_ids)
+    routing = Routing(unless_padding(ids, -1), unless_padding(weights), logits)
+    y = _through_experts(config, unsplit, arrays, x, routing, shared_weights, layer)
+    return unless_padding(
+        normed(config, arrays, "output", _biased(arrays, "output_bias", y))
+    ), routing
+
+
+def _through_experts(
+    config: MoEConfig,
+    unsplit: Axes,
+    arrays: Arrays,
+    x: Array,
+    routing: Routing,
+    shared_weights: Array | None,
+    layer: Array | None,
+) -> Array:
     experts, shared = experts_of(arrays), experts_of(arrays, "shared_")
     dtype = config.dtype or (x.dtype if config.quantize else jnp.result_type(x, experts.up))
-    if not config.quantize and config.compute_dtype is None:
-        experts, shared = jax.tree.map(partial(_cast, dtype=dtype), (experts, shared))
     x, together = x.astype(dtype), _shared_in_one_call(config)
+    experts, shared = (for_call(config, each, x, layer) for each in (experts, shared))
 
     rows = _linear(arrays, "to_latent", normed(config, arrays, "routed_input", x))
-    run = partial(_run_experts, config, unsplit, experts)
-    ids, weights = routing.topk_ids, routing.topk_weights
+    run = partial(_run_experts, config, unsplit, arrays, layer, experts)
+    ids, weights, _ = routing
     if config.weigh_inputs:  # each slot becomes a token of its own
         slots = (rows[..., None, :].astype(jnp.float32) * weights[..., None]).astype(dtype)
         y = run(slots, ids[..., None], jnp.ones_like(weights[..., None])).sum(axis=-2)
@@ -86,8 +113,8 @@ def _apply_on_rank(
     y = normed(config, arrays, "routed_output", _linear(arrays, "from_latent", y))
 
     if shared is not None and not together:
-        y += _run_shared(config, arrays, shared, x, shared_ids(config, ids), shared_weights)
-    return normed(config, arrays, "output", _biased(arrays, "output_bias", y)), routing
+        y += _run_shared(config, arrays, layer, shared, x, shared_ids(config, ids), shared_weights)
+    return y
 
 
 def _shared_in_one_call(config: MoEConfig) -> bool:
@@ -100,6 +127,8 @@ def _shared_in_one_call(config: MoEConfig) -> bool:
 def _run_experts(
     config: MoEConfig,
     unsplit: Axes,
+    arrays: Arrays,
+    layer: Array | None,
     experts: Experts,
     x: Array,
     topk_ids: Array,
@@ -118,11 +147,11 @@ def _run_experts(
         shared=shared,
         shared_weights=None if shared_weights is None else own(shared_weights),
         activation=config.activation,
-        compute_dtype=config.compute_dtype,
+        lora=lora_of(config, arrays),
         axis_name=config.split,
         num_experts=config.num_experts,
         workspace=config.workspace,
-        implementation=config.implementation,
+        **_options(config, experts, layer),
     )
     if not unsplit:
         return y
@@ -131,7 +160,13 @@ def _run_experts(
 
 
 def _run_shared(
-    config: MoEConfig, arrays: Arrays, shared: Experts, x: Array, ids: Array, weights: Array | None
+    config: MoEConfig,
+    arrays: Arrays,
+    layer: Array | None,
+    shared: Experts,
+    x: Array,
+    ids: Array,
+    weights: Array | None,
 ) -> Array:
     """The shared experts in a call of their own, which routes every token to all of them."""
     y = mega_moe(
@@ -140,10 +175,19 @@ def _run_shared(
         jnp.ones_like(ids, jnp.float32) if weights is None else weights,
         shared,
         activation=config.shared_activation or config.activation,
-        compute_dtype=config.compute_dtype,
-        implementation=config.implementation,
+        **_options(config, shared, layer),
     )
     return normed(config, arrays, "shared_output", y)
+
+
+def _options(config: MoEConfig, experts: Experts, layer: Array | None) -> dict[str, Any]:
+    """What routed and shared experts both pass to `mega_moe`."""
+    return dict(
+        layer=layer if is_stacked(experts) else None,
+        compute_dtype=config.compute_dtype,
+        tensor_axis=config.tensor_axes,
+        implementation=config.implementation,
+    )
 
 
 def _linear(arrays: Arrays, name: str, x: Array) -> Array:
@@ -158,32 +202,8 @@ def _biased(arrays: Arrays, name: str, x: Array) -> Array:
     return x + lax.broadcast_to_rank(arrays[name].astype(x.dtype), x.ndim) if name in arrays else x
 
 
-def _cast(weight: Array, dtype: DTypeLike) -> Array:
-    """Float32 rows take narrower weights as they are, so those need no widened copy."""
-    return (
-        weight
-        if jnp.dtype(dtype) == jnp.float32 and weight.dtype in FLOATS
-        else weight.astype(dtype)
-    )
-
-
 def _own_rows(array: Array, axes: Axes, fill: int) -> Array:
     """This rank's share of tokens that all ranks along `axes` hold, padded to an even split."""
     rows = array.reshape(-1, array.shape[-1])
     padding = -len(rows) % lax.axis_size(axes)
     return own_part(jnp.pad(rows, ((0, padding), (0, 0)), constant_values=fill), axes)
-
-
-def _as_token_ids(token_ids: Array | None, x: Array) -> Array:
-    if token_ids is None:
-        raise ValueError(
-            f"this layer is hash-routed, so it needs token_ids of shape {x.shape[:-1]}"
-        )
-    token_ids = jnp.asarray(token_ids)
-    if not jnp.issubdtype(token_ids.dtype, jnp.integer):
-        raise TypeError(f"token_ids must be an integer array; got {token_ids.dtype}")
-    if token_ids.shape != x.shape[:-1]:
-        raise ValueError(
-            f"token_ids has shape {token_ids.shape}; x of shape {x.shape} needs {x.shape[:-1]}"
-        )
-    return token_ids

@@ -2,22 +2,24 @@
 
 import math
 import numbers
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal
 
 import jax.numpy as jnp
-from jax import Array
-from jax.nn.initializers import lecun_normal, ones, zeros
-from jax.sharding import PartitionSpec
+from jax import Array, P
+from jax.nn.initializers import ones, zeros
 from jax.typing import DTypeLike
 
 from jax_megamoe import SwiGLU
-from jax_megamoe.layers.base import LayerConfig, check_compute_dtype
+from jax_megamoe.layers.base import LayerConfig, as_entry, check_compute_dtype, lecun_normal
+from jax_megamoe.layers.moe.splitting import check_splitting
 from jax_megamoe.layers.state import Initializer, Weight, check_sizes
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import MATRICES
 from jax_megamoe.moe.routing import Score, check_choice, check_score
+from jax_megamoe.runtime.axes import Axes, as_axes
 
 NORMS = ("router", "routed_input", "routed_output", "shared_input", "shared_output", "output")
 
@@ -56,6 +58,11 @@ class MoEConfig(LayerConfig):
         use_output_bias: the result has a bias.
         norms: the places, of those in `NORMS`, that have an RMS norm with a learned scale.
         norm_eps: of those norms.
+        lora_rank: of the adapters on the routed experts' matrices; 0 for none.
+        lora_alpha: their update is scaled by `lora_alpha / lora_rank`. None is `lora_rank`.
+        tensor_axis: the mesh axis or axes that split every expert's intermediate.
+        fsdp_axis: those that split float experts' other side. Each call gathers it.
+        num_layers: stacks this many blocks, of which a call's `layer` picks one.
     """
 
     hidden: int
@@ -76,7 +83,7 @@ class MoEConfig(LayerConfig):
     shared_intermediate: int = 0
     use_shared_bias: bool = False
     compute_dtype: DTypeLike | None = None
-    router_init: Initializer = lecun_normal()  # noqa: RUF009
+    router_init: Initializer = lecun_normal
     router_dtype: DTypeLike | None = None
     group_best: int = 2
     choose_by: Literal["scores", "logits"] = "scores"
@@ -97,6 +104,37 @@ class MoEConfig(LayerConfig):
     use_output_bias: bool = False
     norms: tuple[str, ...] = ()
     norm_eps: float = 1e-6
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+    tensor_axis: Hashable | None = None
+    fsdp_axis: Hashable | None = None
+    num_layers: int | None = None
+
+    @property
+    def tensor_axes(self) -> Axes:
+        return as_axes(self.tensor_axis, "tensor_axis")
+
+    @property
+    def fsdp_axes(self) -> Axes:
+        return as_axes(self.fsdp_axis, "fsdp_axis")
+
+    @property
+    def axes(self) -> Axes:
+        """The mesh axes that split the experts. Beside another way to split there is no default."""
+        return as_axes(self.axis_name) if self.tensor_axes or self.fsdp_axes else super().axes
+
+    @property
+    def state_axes(self) -> Axes:
+        return self.axes + self.tensor_axes + self.fsdp_axes
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """The names of an expert's matrices."""
+        return MATRICES if self.gated else MATRICES[1:]
+
+    @property
+    def lora_scale(self) -> float:
+        return 1.0 if self.lora_alpha is None else self.lora_alpha / self.lora_rank
 
     @property
     def num_choices(self) -> int:
@@ -112,20 +150,16 @@ class MoEConfig(LayerConfig):
         super().check()
         required = ("hidden", "intermediate", "num_experts", "num_shared")
         sizes = {name: getattr(self, name) for name in required}
-        for name in ("shared_intermediate", "identity_experts"):
+        for name in ("shared_intermediate", "identity_experts", "lora_rank"):
             sizes[name] = getattr(self, name) or 1
-        for name in ("hash_vocab_size", "latent"):
+        for name in ("hash_vocab_size", "latent", "num_layers"):
             sizes[name] = 1 if getattr(self, name) is None else getattr(self, name)
         check_sizes(**sizes)
         check_compute_dtype(self.compute_dtype, self.format)
         self._check_router()
         self._check_parts()
         self.check_kernels()
-        if self.num_experts % (ranks := self.num_ranks()):
-            raise ValueError(
-                f"num_experts={self.num_experts} must be a multiple of the {ranks} ranks "
-                f"along {self.split!r}"
-            )
+        check_splitting(self)
 
     def _check_router(self) -> None:
         check_score(self.score)
@@ -158,6 +192,11 @@ class MoEConfig(LayerConfig):
             )
         if self.use_latent_bias and not self.latent:
             raise ValueError("use_latent_bias needs latent, the width between the projections")
+        if self.lora_alpha is not None and not (self.lora_rank and _is_number(self.lora_alpha, 0)):
+            raise ValueError(
+                "lora_alpha must be None, or above 0 beside a lora_rank; "
+                f"got {self.lora_alpha!r} with lora_rank={self.lora_rank}"
+            )
         if not self.gated and isinstance(self.activation, SwiGLU):
             raise ValueError("gated=False needs an activation of one argument, such as ReLU2()")
 
@@ -172,7 +211,8 @@ class MoEConfig(LayerConfig):
         if self.shared_intermediate:
             shared = self.num_shared, self.hidden, self.shared_intermediate
             weights += self._expert_weights("shared_", *shared, self.use_shared_bias)
-        return weights + self.outer_weights()
+        weights += self.outer_weights() + self.adapter_weights()
+        return [w.in_layers(self.num_layers) for w in weights] if self.num_layers else weights
 
     def router_weights(self) -> list[Weight]:
         """What decides the experts and their weights."""
@@ -212,26 +252,55 @@ class MoEConfig(LayerConfig):
         places = (place for place in NORMS if place in self.norms and place != "router")
         return weights + [_replicated(f"{place}_norm", (hidden,), dtype, ones) for place in places]
 
+    def adapter_weights(self) -> list[Weight]:
+        """`a` and `b` of each routed matrix, in float32, where small updates are not lost."""
+        count, rank, tensor = self.num_experts, self.lora_rank, as_entry(self.tensor_axes)
+        factor = partial(Weight, dtype=jnp.float32, transposed=True, adapter=True)
+        weights = []
+        for name in self.matrices if rank else ():
+            outputs, inputs = _sides(name, self.intermediate, self.routed_features)
+            by_outputs, by_inputs = _sides(name, tensor, None)
+            a, b = adapter_keys(name)
+            weights += [
+                factor(
+                    a, (count, rank, inputs), spec=P(self.split, None, by_inputs), init=lecun_normal
+                ),
+                factor(b, (count, outputs, rank), spec=P(self.split, by_outputs, None), init=zeros),
+            ]
+        return weights
+
     def _expert_weights(
         self, prefix: str, count: int, features: int, width: int, biased: bool
     ) -> list[Weight]:
         routed = not prefix
-        split = self.split if routed else None
+        split, tensor = self.split if routed else None, as_entry(self.tensor_axes)
         weight = partial(Weight, dtype=self.param_dtype, annotated=routed)
-        matrix = partial(weight, spec=PartitionSpec(split, None, None), init=self.kernel_init)
-        bias = partial(weight, spec=PartitionSpec(split, None), init=self.bias_init)
         weights = []
-        for name in MATRICES if self.gated else MATRICES[1:]:
-            shape = (count, features, width) if name == "down" else (count, width, features)
-            kernel = matrix(prefix + name, shape, transposed=True)
-            weights.append(kernel.quantized(self.format_of(kernel.name)))
+        for name in self.matrices:
+            format, shape = self.format_of(prefix + name), (count, *_sides(name, width, features))
+            spec = P(split, *_sides(name, tensor, None if format else as_entry(self.fsdp_axes)))
+            kernel = weight(prefix + name, shape, spec=spec, init=self.kernel_init, transposed=True)
+            weights.append(kernel.quantized(format))
             if biased:
-                weights.append(bias(f"{prefix}{name}_bias", shape[:2]))
+                spec = P(split, _sides(name, tensor, None)[0])
+                weights += [
+                    weight(f"{kernel.name}_bias", shape[:2], spec=spec, init=self.bias_init)
+                ]
         return weights
 
 
+def adapter_keys(matrix: str) -> tuple[str, str]:
+    """Those of a matrix's `a` and `b` in the state."""
+    return f"{matrix}_lora_a", f"{matrix}_lora_b"
+
+
+def _sides(matrix: str, intermediate: Any, features: Any) -> tuple[Any, Any]:
+    """What belongs to an expert's two widths, in a matrix's order of `(out, in)`."""
+    return (features, intermediate) if matrix == "down" else (intermediate, features)
+
+
 def _replicated(name: str, shape: tuple, dtype: Any, init: Any, **options: Any) -> Weight:
-    return Weight(name, shape, dtype, PartitionSpec(*[None] * len(shape)), init, **options)
+    return Weight(name, shape, dtype, P(*[None] * len(shape)), init, **options)
 
 
 def _is_number(value: Any, above: float) -> bool:

@@ -1,0 +1,99 @@
+"""A block's experts and adapters, from its state to what one rank gives `mega_moe`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_megamoe import Experts, LoRA, QArray, dequantize
+from jax_megamoe.layers.moe.config import MoEConfig, adapter_keys
+from jax_megamoe.layers.state import Arrays, fetch
+from jax_megamoe.moe.experts import BIASES, MATRICES, is_stacked, matrices_of
+from jax_megamoe.moe.formats import FLOATS
+from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
+from jax_megamoe.runtime.axes import Axes, tracked_axes, varying_axes
+from jax_megamoe.runtime.bits import picked
+
+
+def experts_of(arrays: Mapping[str, Array], prefix: str = "") -> Any:
+    """The routed `Experts` of a block's state; with `prefix="shared_"`, the shared or None."""
+    fields = [fetch(arrays, prefix + name) for name in MATRICES + BIASES]
+    return None if all(field is None for field in fields) else Experts(*fields)
+
+
+def lora_of(config: MoEConfig, arrays: Mapping[str, Array]) -> LoRA | None:
+    if not config.lora_rank:
+        return None
+    pairs = {name: tuple(arrays[key] for key in adapter_keys(name)) for name in config.matrices}
+    return LoRA(**pairs, scale=config.lora_scale)
+
+
+def of_layer(config: MoEConfig, arrays: Arrays, layer: Array | None) -> Arrays:
+    """One layer's state, but for stacks of experts, which `mega_moe` reads in place."""
+    stacks = {w.name: w for w in config.weights_in(arrays) if w.layered}
+    names = {weight.name for weight in config.weights()}
+    banks = [names & {prefix + n for n in MATRICES + BIASES} for prefix in ("", "shared_")]
+    for bank in banks:
+        if not bank <= stacks.keys():  # a scan has sliced these, and shared ones follow the routed
+            break
+        stacks = {name: weight for name, weight in stacks.items() if name not in bank}
+    return arrays | _at({key: arrays[key] for w in stacks.values() for key in w.keys}, layer)
+
+
+def for_call(config: MoEConfig, experts: Any, x: Array, layer: Array | None) -> Any:
+    """Float experts in the dtype that they compute in beside `x`, and whole along `fsdp_axis`."""
+    if experts is None or experts.is_quantized:
+        return experts
+    rows = jnp.dtype(config.compute_dtype or x.dtype)
+    matrices = matrices_of(experts)
+    # Float32 rows take narrower weights as they are, and `mega_moe` itself makes FP8 ones.
+    fits = experts.up.dtype == rows or (rows in (jnp.float32, FP8) and experts.up.dtype in FLOATS)
+    if not config.fsdp_axes and (fits or config.compute_dtype is not None):
+        return experts
+    if is_stacked(experts):
+        return for_call(config, _at(experts, layer), x, None)
+
+    same_tokens = set(tracked_axes(config.fsdp_axes)) - varying_axes(x)
+
+    def whole(name: str, matrix: Array) -> Array:
+        gather = partial(_gather, config.fsdp_axes, same_tokens, -2 if name == "down" else -1)
+        if rows == FP8:
+            return _gathered_as_fp8(gather, matrix)
+        return gather(matrix if fits else matrix.astype(rows))
+
+    return replace(experts, **{name: whole(name, matrix) for name, matrix in matrices.items()})
+
+
+def _at(stacks: Any, layer: Any) -> Any:
+    def at(stack: Array) -> Array:
+        # Untied from the index, XLA:CPU would widen a whole stack of narrow floats before the loop.
+        stack, index = lax.optimization_barrier((stack, layer))
+        return stack[index]
+
+    return jax.tree.map(at, stacks)
+
+
+def _gather(axes: Axes, same_tokens: set, axis: int, part: Array) -> Array:
+    """Where ranks have tokens of their own, the gradient of this sums over them."""
+    for name in reversed(axes):
+        to = "invarying" if name in same_tokens else "varying"
+        part = lax.all_gather(part, name, axis=axis % part.ndim, tiled=True, to=to)
+    return part
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gathered_as_fp8(gather: Callable[[Array], Array], part: Array) -> Array:
+    """Sends codes and scales. `mega_moe` finds the same codes again, and passes the gradient."""
+    q = STORAGES["fp8"].quantize(part)
+    return dequantize(
+        QArray(picked(q.qvalue, gather), gather(q.scale), block=FP8_BLOCK), part.dtype
+    )
+
+
+@_gathered_as_fp8.defjvp
+def _gathered_as_fp8_jvp(gather: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _gathered_as_fp8(gather, *primals), gather(*tangents)
