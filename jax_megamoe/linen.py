@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from flax import linen as nn
@@ -66,6 +66,34 @@ class MoE(MoEConfig, nn.Module):
         fields: dict[str, Any] = {**vars(config), "name": name}
         return cls(**fields), variables
 
+    @nn.nowrap
+    def save_pretrained(
+        self,
+        variables: Mapping[str, Any],
+        folder: str | os.PathLike,
+        source: "str | os.PathLike | Checkpoint",
+        layer: int | Sequence[int],
+        **options: Any,
+    ) -> None:
+        """Writes a copy of `source` with this block in it, as `checkpoints.save_moe` does."""
+        from jax_megamoe.checkpoints import save_moe
+
+        save_moe(folder, *_config_and_state(self, variables), source, layer, **options)
+
+    @nn.nowrap
+    def save_adapters(
+        self,
+        variables: Mapping[str, Any],
+        path: str | os.PathLike,
+        source: "str | os.PathLike | Checkpoint",
+        layer: int | Sequence[int],
+        **options: Any,
+    ) -> None:
+        """Writes only the adapters, for `from_pretrained(source, layer, adapters=path)`."""
+        from jax_megamoe.checkpoints import save_adapters
+
+        save_adapters(path, *_config_and_state(self, variables), source, layer, **options)
+
     @nn.compact
     def __call__(
         self,
@@ -106,8 +134,20 @@ class RowParallelLinear(LinearConfig, nn.Module):
         return apply_linear(*_config_and_arrays(self, LinearConfig), x, residual)
 
 
+def _config_of(module: nn.Module, kind: type[Config]) -> Config:
+    return kind(**{field.name: getattr(module, field.name) for field in dataclasses.fields(kind)})
+
+
+def _config_and_state(module: MoE, variables: Mapping[str, Any]) -> tuple[MoEConfig, Arrays]:
+    config = _config_of(module, MoEConfig)
+    held = {**variables.get("params", {}), **variables.get(CONSTANTS, {})}
+    if missing := [key for key in config.specs() if key not in held]:
+        raise ValueError(f"variables must be all of this block's own; they lack {missing}")
+    return config, {key: _unbox(held[key])[0] for key in config.specs()}
+
+
 def _config_and_arrays(module: nn.Module, kind: type[Config]) -> tuple[Config, Arrays]:
-    config = kind(**{field.name: getattr(module, field.name) for field in dataclasses.fields(kind)})
+    config = _config_of(module, kind)
     config.check()
     arrays: Arrays = {}
     for weight in config.weights():

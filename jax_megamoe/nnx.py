@@ -146,6 +146,34 @@ class MoE(_Layer):
             block._keep(weight, arrays)
         return block
 
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike,
+        source: "str | os.PathLike | Checkpoint",
+        layer: int | Sequence[int],
+        **options: Any,
+    ) -> None:
+        """Writes a copy of `source` with this block in it. `checkpoints.save_moe` has the details.
+
+        Example:
+            >>> block.save_pretrained("tuned", "Qwen/Qwen3-30B-A3B", range(48))
+        """
+        from jax_megamoe.checkpoints import save_moe
+
+        save_moe(folder, self.config, self._arrays(), source, layer, **options)
+
+    def save_adapters(
+        self,
+        path: str | os.PathLike,
+        source: "str | os.PathLike | Checkpoint",
+        layer: int | Sequence[int],
+        **options: Any,
+    ) -> None:
+        """Writes only the adapters, for `from_pretrained(source, layer, adapters=path)`."""
+        from jax_megamoe.checkpoints import save_adapters
+
+        save_adapters(path, self.config, self._arrays(), source, layer, **options)
+
     @property
     def experts(self) -> Any:
         """The routed experts, as `mega_moe` takes them."""

@@ -10,9 +10,9 @@ from jax_megamoe import linen, nnx
 METHODS = {
     "Experts": ["quantize"],
     "PeerWorkspace": ["for_moe", "for_matmul", "check", "close"],
-    "nnx.MoE": ["from_pretrained", "__call__"],
+    "nnx.MoE": ["from_pretrained", "save_pretrained", "save_adapters", "__call__"],
     "nnx.RowParallelLinear": ["__call__"],
-    "linen.MoE": ["from_pretrained", "__call__"],
+    "linen.MoE": ["from_pretrained", "save_pretrained", "save_adapters", "__call__"],
     "linen.RowParallelLinear": ["__call__"],
 }
 

@@ -3,6 +3,7 @@
 from jax_megamoe.checkpoints import layouts
 from jax_megamoe.checkpoints.families import FAMILIES, Derived, Family, Key, register_family
 from jax_megamoe.checkpoints.load import load_moe
+from jax_megamoe.checkpoints.save import save_adapters, save_moe
 from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.layers.moe import experts_of
 
@@ -16,4 +17,6 @@ __all__ = [
     "layouts",
     "load_moe",
     "register_family",
+    "save_adapters",
+    "save_moe",
 ]

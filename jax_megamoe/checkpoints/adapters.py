@@ -13,8 +13,6 @@ from jax_megamoe.checkpoints.weights import HostArrays
 from jax_megamoe.layers.moe import MoEConfig
 from jax_megamoe.layers.state import Arrays, Weight
 
-FILE_NAME = "adapters.safetensors"
-
 
 def new_adapters(config: MoEConfig, layer: int, key: jax.Array | None) -> Arrays:
     """They leave the block's result as it is. A layer's are the same alone and in a stack."""
@@ -23,6 +21,12 @@ def new_adapters(config: MoEConfig, layer: int, key: jax.Array | None) -> Arrays
         own = jax.random.fold_in(jax.random.key(0) if key is None else key, layer)
         arrays |= config.draw(weight, jax.random.fold_in(own, number), _unannotated)
     return arrays
+
+
+def file_at(path: str | os.PathLike) -> Path:
+    """`path`, or the adapters' file in that folder."""
+    path = Path(path).expanduser()
+    return path / "adapters.safetensors" if path.is_dir() else path
 
 
 def tensor_name(block: StoredBlock, weight: Weight) -> str:
@@ -35,11 +39,10 @@ def metadata_of(config: MoEConfig) -> dict[str, str]:
 
 
 class AdapterFile:
-    """What `save_adapters` wrote. A folder stands for the `FILE_NAME` in it."""
+    """What `save_adapters` wrote."""
 
     def __init__(self, path: str | os.PathLike) -> None:
-        path = Path(path).expanduser()
-        self.path = path / FILE_NAME if path.is_dir() else path
+        self.path = file_at(path)
         if not self.path.is_file():
             raise FileNotFoundError(f"{self.path} is missing")
         try:

@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 from huggingface_hub import errors as hub_errors
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 _DTYPES = {
@@ -117,15 +117,15 @@ class Checkpoint:
 
     def _list_tensors(self) -> dict[str, str]:
         # The single file comes first, as in transformers: an index beside it is stale.
-        if self.has_file(_SINGLE_FILE):
-            return dict.fromkeys(self._shard(_SINGLE_FILE).tensors, _SINGLE_FILE)
-        if not self.has_file(_INDEX):
+        if self.has_file(SINGLE_FILE):
+            return dict.fromkeys(self._shard(SINGLE_FILE).tensors, SINGLE_FILE)
+        if not self.has_file(INDEX):
             raise FileNotFoundError(
-                f"found neither {_SINGLE_FILE} nor {_INDEX} in {self.name}; "
+                f"found neither {SINGLE_FILE} nor {INDEX} in {self.name}; "
                 "only safetensors checkpoints can be read"
             )
-        if not isinstance(files := self.read_json(_INDEX).get("weight_map"), dict):
-            raise ValueError(f"{self.path(_INDEX)} has no weight_map")
+        if not isinstance(files := self.read_json(INDEX).get("weight_map"), dict):
+            raise ValueError(f"{self.path(INDEX)} has no weight_map")
         return files
 
     def _shard(self, filename: str) -> "_Shard":
