@@ -60,8 +60,8 @@ def _compare(format: str, kind: str, seconds: float) -> harness.Comparison:
 
 def _cost_of_a_token(model: Any) -> dict[str, float]:
     """It reads every weight once, apart from the experts that it does not choose."""
-    share = model.settings.num_experts_per_tok / model.experts.gate.shape[1]
-    parts = [((model.embedding, model.layers), 1), (model.experts, share)]
+    share = model.settings.num_experts_per_tok / model.moe.config.num_experts
+    parts = [((model.embedding, model.layers, model.moe.router), 1), (model.moe.experts, share)]
     leaves = [(leaf, used) for part, used in parts for leaf in jax.tree.leaves(part)]
     counts = np.array([leaf.size * used for leaf, used in leaves])
     bits = np.array([jax.dtypes.itemsize_bits(leaf.dtype) for leaf, _ in leaves])

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-import jax_megamoe as mm
 from benchmarks import llama_cpp
 from jax_megamoe.checkpoints import Checkpoint
-from jax_megamoe.moe.experts import MATRICES
+from jax_megamoe.moe.storage import STORAGES
+from jax_megamoe.nnx import Constant, MoE
 from jax_megamoe.runtime.choice import IMPLEMENTATIONS
 
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
@@ -75,22 +76,29 @@ def measure(
 
     floats = granite.load(checkpoint, format="bf16") if int8_dense else exact
     for format in formats:
-        experts = floats.experts if format == "bf16" else _quantized(floats.experts, format)
+        moe = floats.moe if format == "bf16" else _quantized(floats.moe, format)
         for rows in ROWS[format]:
-            changes = {"experts": experts, "compute_dtype": rows, "implementation": implementation}
-            rounded = dataclasses.replace(floats, **changes)
+            changed = _with_options(moe, compute_dtype=rows, implementation=implementation)
+            rounded = dataclasses.replace(floats, moe=changed)
             yield _result(format, rounded, _predictions(rounded, texts), baseline, texts)
 
 
-def _quantized(stack: mm.Experts, format: str) -> mm.Experts:
-    def convert(layer: mm.Experts) -> mm.Experts:
-        if format != Q4_0:
-            return layer.quantize(format)
-        return mm.Experts(*(llama_cpp.q4_0(getattr(layer, name)) for name in MATRICES))
+def _quantized(floats: MoE, format: str) -> MoE:
+    encode = llama_cpp.q4_0 if format == Q4_0 else STORAGES[format].quantize
+    moe = _with_options(floats, quantize="int4_1x32_f16" if format == Q4_0 else format)
+    for weight in (weight for weight in moe.config.weights() if weight.format):
+        layers = [encode(layer) for layer in getattr(floats, weight.name)[...]]
+        stack = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+        delattr(moe, weight.name)
+        for key, array in weight.entries(stack).items():
+            setattr(moe, key, Constant(jax.device_put(array)))
+    return moe
 
-    layers = zip(stack.gate, stack.up, stack.down, strict=True)
-    converted = [convert(mm.Experts(*layer)) for layer in layers]
-    return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *converted))
+
+def _with_options(moe: MoE, **options: Any) -> MoE:
+    changed = nnx.clone(moe)
+    changed.config = dataclasses.replace(moe.config, **options)
+    return changed
 
 
 def _predictions(model: Any, texts: np.ndarray) -> Iterator[jax.Array]:
@@ -102,10 +110,11 @@ def _result(
 ) -> Result:
     by_window = [_per_token(*window) for window in zip(predictions, baseline, texts, strict=True)]
     loss, excess, divergence = np.concatenate(by_window, axis=1, dtype=np.float64)
-    bits = sum(a.size * jax.dtypes.itemsize_bits(a.dtype) for a in jax.tree.leaves(model.experts))
+    experts = jax.tree.leaves(model.moe.experts)
+    bits = sum(array.size * jax.dtypes.itemsize_bits(array.dtype) for array in experts)
     return Result(
         format,
-        np.dtype(model.compute_dtype).name,
+        np.dtype(model.moe.config.compute_dtype).name,
         bits // 8,
         np.exp(loss.mean()),
         np.expm1(excess.mean()),

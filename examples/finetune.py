@@ -1,14 +1,18 @@
-"""Trains one Granite MoE layer in FP8, its experts sharded over eight devices.
+"""Tunes LoRA adapters on all of Granite's expert layers, over frozen FP8 or 4-bit weights.
 
-The student routes each token to half as many experts as the pretrained layer does, and learns to
-give the same results on real hidden states. A CPU is split into eight devices.
-
-python examples/finetune.py --layer 12 --steps 20
+python examples/finetune.py --format int4 --text notes.txt
+python examples/generate.py --format int4 --adapters adapters.safetensors
 """
 
 import argparse
+import dataclasses
+import pathlib
 import sys
+from functools import partial
+from typing import Any, NamedTuple
 
+import distill
+import generate
 import granite
 import jax
 import jax.numpy as jnp
@@ -16,90 +20,127 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from tqdm import trange
 
-import jax_megamoe as mm
 from jax_megamoe.checkpoints import Checkpoint
-from jax_megamoe.nnx import MoE
 
-BALANCE_WEIGHT = 0.01
+SAMPLE_TOKENS = 12_000
+
+
+class Windows(NamedTuple):
+    """Runs of a text: each token, the one after it, and whether it is text and not padding."""
+
+    tokens: Any
+    targets: Any
+    mask: Any
+
+    def at(self, index: int) -> "Windows":
+        return Windows(*(array[index] for array in self))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=granite.NAME, help="a Granite-MoE Hub name or folder")
-    parser.add_argument("--layer", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--text", type=pathlib.Path, help="by default, Python's language reference")
+    parser.add_argument("--output", type=pathlib.Path, default="adapters.safetensors")
+    parser.add_argument("--format", choices=granite.FORMATS, default="fp8", help="of the experts")
+    parser.add_argument("--rank", type=int, default=8, help="of the adapters")
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch", type=int, default=256, help="tokens in a step")
-    parser.add_argument("--learning-rate", type=float, default=3e-5)
-    parser.add_argument("--devices", type=int, default=8)
+    parser.add_argument("--held-out", type=int, default=1024, help="tokens, from the text's end")
+    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--devices", type=int, default=1, help="that the experts are sharded over")
+    parser.add_argument("--layer", type=int, help="run distill.py on this layer instead")
     arguments = parser.parse_args()
-    if min(arguments.steps, arguments.batch, arguments.devices) < 1:
-        parser.error("--steps, --batch and --devices must be at least 1")
-    if arguments.batch % arguments.devices:
-        parser.error("--batch must be a multiple of --devices")
+    for name in ("rank", "steps", "batch", "held_out", "devices", "learning_rate"):
+        if not getattr(arguments, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    if not arguments.output.parent.is_dir():
+        parser.error(f"--output needs the folder {arguments.output.parent}, which does not exist")
     return arguments
 
 
-def examples(checkpoint: Checkpoint, layer: int, batch: int) -> np.ndarray:
-    """What the layer sees of a text, shuffled into `[batches, batch, hidden]`."""
-    texts = granite.sample_text(checkpoint, 8 * batch).reshape(8, batch)
-    model = granite.load(checkpoint, num_layers=layer + 1)
-    x = np.concatenate([np.asarray(granite.moe_inputs(model, text))[layer] for text in texts])
-    return np.random.default_rng(0).permutation(x).reshape(8, batch, -1)
+def read_text(checkpoint: Checkpoint, arguments: argparse.Namespace) -> tuple[Windows, Windows]:
+    """The windows to train on, and those that are held out."""
+    if arguments.text is None:
+        tokens = granite.sample_text(checkpoint, SAMPLE_TOKENS)
+    else:
+        text = arguments.text.read_text(encoding="utf-8")
+        tokens = np.array(granite.tokenizer_of(checkpoint).encode(text).ids, np.int32)
+    if (cut := len(tokens) - arguments.held_out - 1) < 2:
+        raise ValueError(
+            f"the text has {len(tokens)} tokens, too few to hold out {arguments.held_out} and train"
+        )
+    return windows(tokens[:cut], arguments.batch), windows(tokens[cut:], arguments.batch)
 
 
-def relative_error(y: Array, target: Array) -> Array:
-    """The mean over tokens of the squared error, relative to the token's target."""
-    return jnp.mean(jnp.sum((y - target) ** 2, axis=-1) / jnp.sum(target**2, axis=-1))
+def windows(tokens: np.ndarray, length: int) -> Windows:
+    columns = tokens[:-1], tokens[1:], np.ones(len(tokens) - 1, bool)
+    return Windows(*(np.pad(a, (0, -len(a) % length)).reshape(-1, length) for a in columns))
 
 
-@nnx.jit(donate_argnums=(0, 1))
-def train_step(student: MoE, optimizer: nnx.Optimizer, x: Array, target: Array) -> Array:
-    def loss(student: MoE) -> Array:
-        y, routing = student(x, return_routing=True)
-        imbalance = mm.load_balancing_loss(routing.logits, routing.topk_ids)
-        return relative_error(y, target) + BALANCE_WEIGHT * imbalance
+@jax.jit
+def total_loss(model: granite.Granite, window: Windows) -> Array:
+    logits = granite.logits(model, window.tokens, window.mask)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, window.targets)
+    return losses.sum(where=window.mask)
 
-    value, gradients = nnx.value_and_grad(loss)(student)
-    optimizer.update(student, gradients)
-    return value
+
+def mean_loss(model: granite.Granite, text: Windows) -> float:
+    """In nats a token."""
+    total = sum(float(total_loss(model, text.at(index))) for index in range(len(text.tokens)))
+    return total / text.mask.sum()
+
+
+def with_adapters(model: granite.Granite, adapters: nnx.State) -> granite.Granite:
+    graph, _, frozen = nnx.split(model.moe, nnx.LoRAParam, ...)
+    return dataclasses.replace(model, moe=nnx.merge(graph, adapters, frozen))
+
+
+def tuned(model: granite.Granite, text: Windows, arguments: argparse.Namespace) -> granite.Granite:
+    optimizer = optax.adam(optax.cosine_decay_schedule(arguments.learning_rate, arguments.steps))
+
+    @partial(jax.jit, donate_argnums=(1, 2))
+    def step(model: granite.Granite, adapters: nnx.State, state: Any, window: Windows) -> tuple:
+        def loss(adapters: nnx.State) -> Array:
+            return total_loss(with_adapters(model, adapters), window) / window.mask.sum()
+
+        value, gradients = jax.value_and_grad(loss)(adapters)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(adapters, updates), state, value
+
+    adapters = jax.tree.map(jnp.copy, nnx.state(model.moe, nnx.LoRAParam))
+    state, order = optimizer.init(adapters), np.random.default_rng(0).permutation(len(text.tokens))
+    for index in (progress := trange(arguments.steps, desc="Tuning", unit="step")):
+        adapters, state, loss = step(model, adapters, state, text.at(order[index % len(order)]))
+        progress.set_postfix(loss=f"{loss:.3f}")
+    return with_adapters(model, adapters)
 
 
 def train(arguments: argparse.Namespace) -> None:
-    if arguments.devices > jax.device_count():
-        raise ValueError(f"there are {jax.device_count()} devices; pass that as --devices")
-    mesh = jax.make_mesh((arguments.devices,), ("ep",), (jax.sharding.AxisType.Explicit,))
-    checkpoint, layer = Checkpoint(arguments.model), arguments.layer
-    teacher = MoE.from_pretrained(checkpoint, layer, quantize=False, dtype=jnp.float32, mesh=mesh)
-    student = MoE.from_pretrained(
+    checkpoint = Checkpoint(arguments.model)
+    text, held_out = read_text(checkpoint, arguments)
+    model = granite.load(
         checkpoint,
-        layer,
-        quantize=False,  # float32 master weights,
-        dtype=jnp.float32,
-        compute_dtype=jnp.float8_e4m3fn,  # quantised anew in every step
-        top_k=max(teacher.config.top_k // 2, 1),
-        mesh=mesh,
+        format=arguments.format,
+        compute_dtype=jnp.bfloat16,
+        mesh=generate.expert_mesh(arguments.devices, checkpoint.config.get("num_local_experts", 0)),
+        lora_rank=arguments.rank,
     )
-    batches = examples(checkpoint, layer, arguments.batch)
-
-    with jax.set_mesh(mesh):
-        sharded = [jax.device_put(x, jax.P("ep")) for x in batches]
-        (held_out, wanted), *pairs = [(x, teacher(x)) for x in sharded]
-        before = relative_error(student(held_out), wanted)
-        optimizer = nnx.Optimizer(student, optax.adam(arguments.learning_rate), wrt=nnx.Param)
-        for step in range(arguments.steps):
-            loss = train_step(student, optimizer, *pairs[step % len(pairs)])
-            print(f"step {step + 1:3}  loss {loss:.4f}", flush=True)
-        after = relative_error(student(held_out), wanted)
-    print(f"error on held-out tokens: {before:.4f} before, {after:.4f} after")
+    before = mean_loss(model, held_out)
+    model = tuned(model, text, arguments)
+    model.moe.save_adapters(arguments.output, checkpoint, range(model.moe.config.num_layers))
+    print(f"loss on held-out tokens: {before:.4f} before, {mean_loss(model, held_out):.4f} after")
+    print(f"saved the adapters as {arguments.output}")
 
 
 def main() -> None:
     arguments = parse_arguments()
-    jax.config.update("jax_num_cpu_devices", arguments.devices)
+    if arguments.layer is not None:
+        return distill.main()
     try:
         train(arguments)
-    except (FileNotFoundError, ValueError) as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
 

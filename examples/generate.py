@@ -3,6 +3,7 @@
 python examples/generate.py "What is the capital of France?"
 python examples/generate.py --format int4 --rows int8
 python examples/generate.py --expert-parallel 4
+python examples/generate.py --adapters adapters.safetensors
 """
 
 import argparse
@@ -41,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         choices=ROWS,
         help="what tokens and intermediates are rounded to: by default e4m3 for fp8, else bf16",
     )
+    parser.add_argument("--adapters", help="a file that finetune.py wrote")
     parser.add_argument("--implementation", help="of mega_moe; by default the fastest that runs")
     parser.add_argument(
         "--expert-parallel",
@@ -60,10 +62,10 @@ def expert_mesh(ranks: int, num_experts: int) -> jax.sharding.Mesh | None:
     if ranks == 1:
         return None
     if num_experts % ranks:
-        raise ValueError(f"--expert-parallel {ranks} must divide the {num_experts} experts")
+        raise ValueError(f"{ranks} devices do not divide the {num_experts} experts")
     jax.config.update("jax_num_cpu_devices", ranks)
     if ranks > jax.device_count():
-        raise ValueError(f"--expert-parallel {ranks} needs more than {jax.device_count()} devices")
+        raise ValueError(f"{ranks} devices were asked for, and there are {jax.device_count()}")
     return jax.make_mesh((ranks,), (granite.EXPERT_AXIS,), (jax.sharding.AxisType.Auto,))
 
 
@@ -128,6 +130,7 @@ def answer(arguments: argparse.Namespace) -> None:
         compute_dtype=ROWS[arguments.rows],
         mesh=mesh,
         implementation=implementation,
+        adapters=arguments.adapters,
     )
 
     print(f"\n> {arguments.prompt}\n", flush=True)

@@ -1,4 +1,4 @@
-"""Granite-MoE in plain JAX: a small decoder whose MoE layers all go through `mega_moe`."""
+"""Granite-MoE as a small decoder in plain JAX, whose MoE layers are one stacked `MoE` block."""
 
 import dataclasses
 import os
@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
-from tqdm import tqdm
 
 import jax_megamoe as mm
-from jax_megamoe.checkpoints import Checkpoint, experts_of, load_moe
+from jax_megamoe.checkpoints import Checkpoint
+from jax_megamoe.nnx import MoE
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERT_AXIS = "ep"
@@ -44,16 +45,17 @@ class Settings(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Granite:
-    """The weights. Those of `layers` and `experts` lead with an axis of layers."""
+    """The weights. Those of `layers` and `moe` lead with an axis of layers."""
 
     embedding: Array | mm.QArray
     norm: Array
     layers: dict[str, Any]
-    experts: mm.Experts
+    moe: MoE
     settings: Settings = dataclasses.field(metadata={"static": True})
-    mesh: Mesh | None = dataclasses.field(metadata={"static": True})
-    implementation: str | None = dataclasses.field(metadata={"static": True})
-    compute_dtype: DTypeLike | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.moe.config.mesh
 
 
 class Cache(NamedTuple):
@@ -72,7 +74,7 @@ def load(
     int8_dense: bool = True,
     num_layers: int | None = None,
     mesh: Mesh | None = None,
-    implementation: str | None = None,
+    **options: Any,
 ) -> Granite:
     """Reads the model, or its first `num_layers`, with the experts sharded over `mesh` if given.
 
@@ -82,11 +84,22 @@ def load(
         compute_dtype: of the experts' rows, as in `mega_moe`. The hidden states are float32.
         int8_dense: keeps the attention matrices and the embedding in one byte each, with a scale
             per row, since decoding is bound by reading weights.
+        **options: of `MoE.from_pretrained`, such as `implementation`, `lora_rank` and `adapters`.
     """
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = Checkpoint(checkpoint)
     settings = read_settings(checkpoint)
-    quantize = False if format == "bf16" else format or fp8_experts
+    numbers = range(num_layers or checkpoint.config["num_hidden_layers"])
+    moe = MoE.from_pretrained(
+        checkpoint,
+        numbers,
+        quantize=False if format == "bf16" else format or fp8_experts,
+        param_dtype=jnp.bfloat16 if format == "bf16" else None,
+        router_dtype=jnp.float32,
+        compute_dtype=compute_dtype,
+        mesh=mesh,
+        **options,
+    )
 
     def read(*names: str) -> np.ndarray:
         return np.concatenate([checkpoint[f"{name}.weight"] for name in names])
@@ -97,30 +110,21 @@ def load(
     def gain(name: str) -> np.ndarray:
         return checkpoint[f"{name}.weight"].astype(np.float32)
 
-    layers, experts = [], []
-    count = num_layers or checkpoint.config["num_hidden_layers"]
-    for index in tqdm(range(count), "Quantising" if quantize else "Reading", unit="layer"):
-        _, block = load_moe(checkpoint, index, quantize=quantize)
-        if format == "bf16":
-            block |= {name: block[name].astype(jnp.bfloat16) for name in ("gate", "up", "down")}
-        prefix = f"model.layers.{index}"
-        experts.append(experts_of(block))
-        layers.append(
-            {
-                "attention_norm": gain(f"{prefix}.input_layernorm"),
-                "qkv": dense(read(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))),
-                "out": dense(read(f"{prefix}.self_attn.o_proj")),
-                "moe_norm": gain(f"{prefix}.post_attention_layernorm"),
-                "router": block["router"].astype(jnp.float32),
-            }
-        )
+    def layer(prefix: str) -> dict[str, Any]:
+        return {
+            "attention_norm": gain(f"{prefix}.input_layernorm"),
+            "qkv": dense(read(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))),
+            "out": dense(read(f"{prefix}.self_attn.o_proj")),
+            "moe_norm": gain(f"{prefix}.post_attention_layernorm"),
+        }
+
+    layers = _stack([layer(f"model.layers.{number}") for number in numbers])
     padding = ((0, -settings.vocab_size % _WIDTH_STEP), (0, 0))
     embedding = dense(np.pad(read("model.embed_tokens"), padding))
-    weights = embedding, gain("model.norm"), _stack(layers), _stack(experts)
-    model = Granite(*weights, settings, mesh, implementation, compute_dtype)
-    if mesh is None:
-        return jax.device_put(model)
-    return jax.device_put(model, jax.tree.map(partial(NamedSharding, mesh), _specs(model)))
+    everywhere = mesh and NamedSharding(mesh, jax.P())
+    return Granite(
+        *jax.device_put((embedding, gain("model.norm"), layers), everywhere), moe, settings
+    )
 
 
 def generate(model: Granite, prompt: list[int], max_tokens: int) -> Iterator[int]:
@@ -139,9 +143,9 @@ def generate(model: Granite, prompt: list[int], max_tokens: int) -> Iterator[int
 
 
 @jax.jit
-def logits(model: Granite, tokens: Array) -> Array:
-    """`[T, vocabulary]`, for a whole text."""
-    return _head(model, _decoder(model, empty_cache(model, len(tokens)), tokens, 0)[0])
+def logits(model: Granite, tokens: Array, mask: Array | None = None) -> Array:
+    """`[T, vocabulary]`, for a whole text. `mask` is false for any padding after it."""
+    return _head(model, _decoder(model, empty_cache(model, len(tokens)), tokens, 0, mask)[0])
 
 
 @jax.jit
@@ -188,21 +192,24 @@ def _decode(model: Granite, cache: Cache, token: Array, position: Array) -> tupl
 def _decoder(model: Granite, *args: Any) -> tuple[Array, Cache, Array]:
     if model.mesh is None:
         return _decoder_on_rank(model, *args)
-    # Each rank has all the tokens and its own experts, and `mega_moe` sums over the ranks.
+    # Each rank has all the tokens and its own experts, and the block sums over the ranks.
     in_specs = (_specs(model), *[jax.P()] * len(args))
     sharded = jax.shard_map(_decoder_on_rank, mesh=model.mesh, in_specs=in_specs, out_specs=jax.P())
     return sharded(model, *args)
 
 
 def _decoder_on_rank(
-    model: Granite, cache: Cache, tokens: Array, start: Array
+    model: Granite, cache: Cache, tokens: Array, start: Array, mask: Array | None = None
 ) -> tuple[Array, Cache, Array]:
     """Runs `tokens`, which stand at positions from `start` on, through every layer."""
     settings = model.settings
     rotation = _rotation(settings, start + jnp.arange(len(tokens)), cache.keys.shape[-1])
 
-    def block(carry: tuple[Array, Cache], step: tuple[Array, dict]) -> tuple[tuple, Array]:
-        (x, cache), (index, layer) = carry, step
+    # A slice of the experts would be a copy. Adapters are sliced, so that their gradients are too.
+    graph, adapters, stacks = nnx.split(model.moe, nnx.LoRAParam, ...)
+
+    def block(carry: tuple[Array, Cache], step: tuple) -> tuple[tuple, Array]:
+        (x, cache), (index, layer, own_adapters) = carry, step
 
         def linear(x: Array, name: str) -> Array:
             # Taking a layer's matrix from the stack copies it, which would dominate one token.
@@ -216,23 +223,14 @@ def _decoder_on_rank(
         x += settings.residual_multiplier * linear(mixed, "out")
 
         moe_input = _rms_norm(settings, x, layer["moe_norm"])
-        router_logits = jnp.dot(moe_input, layer["router"], precision="highest")
-        x += settings.residual_multiplier * mm.mega_moe(
-            moe_input,
-            *mm.route(router_logits, settings.num_experts_per_tok),
-            model.experts,
-            compute_dtype=model.compute_dtype,
-            layer=index,  # not a slice, which would copy this layer's experts
-            axis_name=model.mesh and EXPERT_AXIS,
-            num_experts=router_logits.shape[-1],
-            implementation=model.implementation,
-        )
+        moe = nnx.merge(graph, own_adapters, stacks)
+        x += settings.residual_multiplier * moe(moe_input, layer=index, mask=mask)
         return (x, cache), moe_input
 
     rows = jax.tree.map(lambda leaf: leaf[tokens], model.embedding)
     x = settings.embedding_multiplier * _as_float(rows)
     indices = jnp.arange(len(cache.keys))
-    (x, cache), seen = lax.scan(block, (x, cache), (indices, model.layers))
+    (x, cache), seen = lax.scan(block, (x, cache), (indices, model.layers, adapters))
     return x, cache, seen
 
 
@@ -299,8 +297,8 @@ def _as_float(matrix: Array | mm.QArray) -> Array:
 
 def _specs(model: Granite) -> Granite:
     replicated = jax.tree.map(lambda _: jax.P(), model)
-    by_expert = mm.partition_specs(model.experts, jax.P(None, EXPERT_AXIS))
-    return dataclasses.replace(replicated, experts=by_expert)
+    graph, state = nnx.split(model.moe)
+    return dataclasses.replace(replicated, moe=nnx.merge(graph, nnx.get_partition_spec(state)))
 
 
 def _stack(layers: list[Any]) -> Any:

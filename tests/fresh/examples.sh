@@ -17,6 +17,10 @@ for example in "$here"/../../examples/*.py; do
     grep --quiet Paris <<<"$answer"
     grep --quiet --extended-regexp 'implementation="(cpu|cuda)"' <<<"$answer"
   elif [ "$name" = finetune.py ]; then
+    folder=$(mktemp -d)
+    "$python" "$example" --steps 2 --batch 32 --held-out 32 --output "$folder"
+    rm -r "$folder"
+  elif [ "$name" = distill.py ]; then
     "$python" "$example" --layer 1 --steps 2
   else
     "$python" "$example"

@@ -20,7 +20,7 @@ def real_layer(checkpoint, layer, count):
     """A call's arguments, from the unquantised model, and both oracles' results for them."""
     model = granite.load(checkpoint, fp8_experts=False, int8_dense=False, num_layers=layer + 1)
     x = np.asarray(granite.moe_inputs(model, granite.sample_text(checkpoint, count)))[layer]
-    routing = mm.route(x @ model.layers["router"][layer], model.settings.num_experts_per_tok)
+    routing = mm.route(x @ model.moe.router[layer], model.settings.num_experts_per_tok)
     floats, fp8 = (experts_of(load_moe(checkpoint, layer, quantize=q)[1]) for q in (False, True))
     args = to_numpy((x, *routing, fp8))
     return args, oracle.moe(*args), oracle.moe(*args[:3], to_numpy(floats))

@@ -15,10 +15,11 @@ from support import tiny_models as tiny
 from support.implementations import make_mesh
 from support.tolerance import assert_tokens_close
 
+from jax_megamoe.layers.moe import block
 from jax_megamoe.runtime import choice
 
 SETTINGS = {
-    # Fine-tuning halves this, and a router that picks one expert gets no gradient from its weight.
+    # Distilling halves this, and a router that picks one expert gets no gradient from its weight.
     "num_experts_per_tok": 4,
     "embedding_multiplier": 0.5,
     "attention_multiplier": 1.0,  # Much flatter attention repeats one token for ever.
@@ -90,11 +91,10 @@ def test_the_flags_choose_the_format(folder, monkeypatch, capsys, format, rows, 
     calls, mega_moe = set(), granite.mm.mega_moe
 
     def record(x, ids, topk_weights, experts, *, compute_dtype, **options):
-        if "layer" in options:
-            calls.add((experts.gate.dtype.name, compute_dtype))
+        calls.add((experts.gate.dtype.name, compute_dtype))
         return mega_moe(x, ids, topk_weights, experts, compute_dtype=compute_dtype, **options)
 
-    monkeypatch.setattr(granite.mm, "mega_moe", record)
+    monkeypatch.setattr(block, "mega_moe", record)
     flags = ["--format", format, *(["--rows", rows] if rows else [])]
     run_here(monkeypatch, "A", "--model", folder, "--max-tokens", 2, *flags)
     assert calls == {(weights, generate.ROWS[rows or "bf16"])}
@@ -143,14 +143,40 @@ def test_decoding_from_the_cache_on_four_ranks_matches_reading_the_whole_text(fo
     assert len(set(answer)) > 1
 
 
-def test_finetuning_lowers_the_loss_of_a_tiny_layer(folder):
+def held_out_losses(*arguments):
+    losses = re.search(r"([\d.]+) before, ([\d.]+) after", output("finetune.py", *arguments))
+    return map(float, losses.groups())
+
+
+@pytest.mark.parametrize(
+    "flags", [(), pytest.param(("--devices", 2, "--format", "int4"), marks=pytest.mark.long)]
+)
+def test_tuned_adapters_teach_a_tiny_model_its_text(folder, tmp_path, monkeypatch, capsys, flags):
+    (text := tmp_path / "text").write_text("DEFGH" * 20)
+    short = ("--steps", 12, "--batch", 16, "--held-out", 20, "--learning-rate", 1e-2, *flags)
+    before, after = held_out_losses("--model", folder, "--text", text, "--output", tmp_path, *short)
+    assert after < 0.7 * before
+    run_here(monkeypatch, "DEF", "--model", folder, "--max-tokens", 4, "--adapters", tmp_path)
+    assert "G H D E" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_tuned_adapters_lower_the_real_models_loss(checkpoint, tmp_path):
+    short = ("--steps", 6, "--batch", 128, "--held-out", 256)
+    before, after = held_out_losses("--output", tmp_path, *short)
+    assert after < before
+    assert "Paris" in output("generate.py", "--max-tokens", 12, "--adapters", tmp_path)
+
+
+@pytest.mark.long
+def test_distilling_lowers_the_loss_of_a_tiny_layer(folder):
     options = ("--layer", 0, "--steps", 8, "--batch", 32, "--devices", 2, "--learning-rate", 1e-4)
     losses = re.findall(r"loss ([\d.]+)", output("finetune.py", "--model", folder, *options))
     assert float(losses[7]) < 0.95 * float(losses[0])  # the eighth step has the first one's batch
 
 
 @pytest.mark.long
-def test_finetuning_lowers_the_loss_of_a_real_layer(checkpoint):
-    errors = re.search(r"([\d.]+) before, ([\d.]+) after", output("finetune.py"))
+def test_distilling_lowers_the_loss_of_a_real_layer(checkpoint):
+    errors = re.search(r"([\d.]+) before, ([\d.]+) after", output("distill.py"))
     before, after = map(float, errors.groups())
     assert after < 0.8 * before

@@ -5,10 +5,12 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from support import h100
 from support.hlo import Program
 
 import jax_megamoe as mm
+from jax_megamoe.nnx import MoE
 
 LAYERS, HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 24, 1024, 512, 32, 49155
 
@@ -31,21 +33,23 @@ def shapes_of_the_1b_model(granite, mesh, format):
             "qkv": dense(LAYERS, 2 * HIDDEN, HIDDEN),
             "out": dense(LAYERS, HIDDEN, HIDDEN),
             "moe_norm": jnp.zeros((LAYERS, HIDDEN)),
-            "router": jnp.zeros((LAYERS, HIDDEN, EXPERTS)),
         }
-        gate = jnp.zeros((LAYERS, EXPERTS, INTERMEDIATE, HIDDEN), jnp.bfloat16)
-        experts = mm.Experts(gate, gate, gate.mT)
-        experts = experts if format == "bf16" else experts.quantize(format)
         settings = granite.Settings(16, 8, 8, 1e-6, 1.5e6, 12.0, 1 / 64, 0.22, 6.0, VOCABULARY)
-        weights = dense(VOCABULARY + -VOCABULARY % 16, HIDDEN), jnp.zeros(HIDDEN), layers, experts
-        rows = None if format == "fp8" else jnp.bfloat16
-        model = granite.Granite(*weights, settings, None, None, rows)
+        weights = dense(VOCABULARY + -VOCABULARY % 16, HIDDEN), jnp.zeros(HIDDEN), layers
+        moe = MoE(
+            *(HIDDEN, INTERMEDIATE, EXPERTS, 8),
+            num_layers=LAYERS,
+            quantize=format != "bf16" and format,
+            param_dtype=jnp.bfloat16,
+            router_dtype=jnp.float32,
+            compute_dtype=None if format == "fp8" else jnp.bfloat16,
+            mesh=mesh if mesh.size > 1 else None,
+            rngs=nnx.Rngs(0),
+        )
+        model = granite.Granite(*weights, moe, settings)
         return model, granite.empty_cache(model, 512)
 
     model, cache = jax.eval_shape(make)
-    if mesh.size == 1:
-        return h100.placed((model, cache), jax.P(), mesh)
-    model = granite.dataclasses.replace(model, mesh=mesh)
     return h100.placed((model, cache), (granite._specs(model), jax.P()), mesh)
 
 
