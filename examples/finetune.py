@@ -24,7 +24,7 @@ from tqdm import trange
 
 from jax_megamoe.checkpoints import Checkpoint
 
-SAMPLE_TOKENS = 12_000
+SAMPLE_TOKENS = 22_000
 
 
 class Windows(NamedTuple):
@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=pathlib.Path, default="adapters.safetensors")
     parser.add_argument("--format", choices=granite.FORMATS, default="fp8", help="of the experts")
     parser.add_argument("--rank", type=int, default=8, help="of the adapters")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--batch", type=int, default=256, help="tokens in a step")
     parser.add_argument("--held-out", type=int, default=1024, help="tokens, from the text's end")
     parser.add_argument("--learning-rate", type=float, default=1e-3)

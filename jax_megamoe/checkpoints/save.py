@@ -114,7 +114,8 @@ def save_adapters(
     """
     if not config.lora_rank:
         raise ValueError("the block has no adapters to save: its lora_rank is 0")
-    found, weights = {}, config.adapter_weights()
+    weights = config.adapter_weights()
+    found: HostArrays = {}
     for index, block in enumerate(_blocks(config, source, layer, model_type)):
         state = _on_host(config, {weight.name: arrays[weight.name] for weight in weights}, index)
         found |= {adapters.tensor_name(block, weight): state[weight.name] for weight in weights}

@@ -152,7 +152,7 @@ def formats_of(keys: Iterable[str], name: str) -> list[str | None]:
     return found
 
 
-def fetch(arrays: Mapping[str, Array], name: str) -> Any:
+def fetch(arrays: Mapping[str, Any], name: str) -> Any:
     """The array or `QArray` of the weight called `name`, or None."""
     for format in filter(None, formats_of(arrays, name)):
         return encoding_named(format).assemble(*(arrays[key] for key in keys_of(name, format)))
