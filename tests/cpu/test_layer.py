@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support.moe_cases import fp8_experts, random_case
+from support.moe_cases import float_experts, fp8_experts, random_case
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
@@ -67,9 +67,12 @@ def test_scratch_is_bounded(shape):
     assert 0 < scratch_bytes(1, *shape) < scratch_bytes(1 << 20, *shape) <= 257 << 20
 
 
-def test_an_unsupported_shape_is_named():
-    with pytest.raises(NotImplementedError, match="hidden in multiples of 64, got 100"):
-        scratch_bytes(1, 100, 2, 4, 64)
+def test_other_widths_take_the_grouped_products():
+    case = random_case(8, 100, 64)
+    case = case.but(experts=float_experts(8, 100, 64))
+    layer = jax.jit(functools.partial(mm.mega_moe, implementation="cpu"))
+    program = layer.lower(*case.args).compile().as_text()
+    assert "jax_megamoe_ragged_dot_cpu" in program and "jax_megamoe_moe_cpu" not in program
 
 
 def test_an_unknown_instruction_set_is_refused_with_the_choices():
