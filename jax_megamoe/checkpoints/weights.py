@@ -80,12 +80,18 @@ class ExpertReader:
             return formats.pop() or False
         return tuple((name, format) for name, format in self._kept.items() if format)
 
-    def read(self, bank: Bank, experts: Iterable[int]) -> HostArrays:
+    def read(self, bank: Bank, experts: Sequence[int]) -> HostArrays:
         """These experts, stacked, under their keys in the layer's state."""
         layout = self._find_layout(bank)
-        each = [self._read_expert(bank, layout, expert) for expert in experts]
-        # Stacking copies, as it must: on a CPU, JAX may go on using the memory.
-        return {key: np.stack([arrays[key] for arrays in each]) for key in each[0]}
+        stacks: HostArrays = {}  # copies, as they must be: on a CPU, JAX may go on using the memory
+        for index, expert in enumerate(experts):
+            for key, array in self._read_expert(bank, layout, expert).items():
+                if index == 0:
+                    stacks[key] = np.empty((len(experts), *array.shape), array.dtype)
+                elif (held := stacks[key].dtype) != array.dtype:
+                    stacks[key] = stacks[key].astype(jnp.promote_types(held, array.dtype))
+                stacks[key][index] = array
+        return stacks
 
     def read_floats(self, stem: str, shape: tuple[int, int]) -> np.ndarray:
         """One `[out, in]` matrix that the layer keeps in floats, however it is stored."""
