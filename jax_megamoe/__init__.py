@@ -1,6 +1,7 @@
 """Fused FP8 mixture-of-experts and matmul-with-collective kernels for JAX."""
 
 from jax_megamoe import compat
+from jax_megamoe.autotuning import autotune
 from jax_megamoe.matmul import all_gather_matmul, matmul, matmul_all_reduce, matmul_reduce_scatter
 from jax_megamoe.moe.activations import GeGLU, ReLU2, SiTU, SwiGLU
 from jax_megamoe.moe.api import mega_moe
@@ -21,6 +22,7 @@ __all__ = [
     "SiTU",
     "SwiGLU",
     "all_gather_matmul",
+    "autotune",
     "compat",
     "dequantize",
     "expert_counts",

@@ -28,6 +28,11 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_measured_tunings(tmp_path_factory):
+    os.environ["MEGAMOE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def checkpoint():
     """The real model. Its 2.7 GB are downloaded once, into the Hugging Face cache."""

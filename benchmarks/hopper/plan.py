@@ -62,7 +62,7 @@ class Plan:
         formats: Where it is timed in each format, with each of that format's variants.
         training: Where the grouped products and a training step are timed.
         variants, schedules: Where its variants are swept, and where its band and lead.
-        settings: The values of `band` and `lead` to try.
+        settings: The values of `band`, `lead` and `window` to try.
         ragged_dot_tokens: Above this, `lax.ragged_dot` is reported as left out.
         rotated_bytes: Copies of a GEMM's weights fill this much, several times the L2.
         copy_bytes, matmul_side: Sizes at which the machine's own limits are measured.
@@ -106,7 +106,7 @@ FULL = Plan(
         Gemm("block FP8", 4096, 65536, 1536),
         Gemm("bf16", 8192, 8192, 8192),
     ),
-    settings={"band": (1, 2, 4, 16, 32), "lead": (0, 1, 2, 4, 8)},
+    settings={"band": (1, 2, 4, 16, 32), "lead": (0, 1, 2, 4, 8), "window": (3, 1024)},
 )
 
 SHORT = dataclasses.replace(
@@ -131,7 +131,7 @@ REHEARSAL = Plan(
     variants=_TINY,
     schedules=_TINY,
     gemms=(Gemm("block FP8", 32, 256, 512), Gemm("bf16", 32, 128, 128)),
-    settings={"band": (2,), "lead": (0,)},
+    settings={"band": (2,), "lead": (0,), "window": (1,)},
     rotated_bytes=1 << 18,
     copy_bytes=1 << 20,
     matmul_side=128,

@@ -32,7 +32,8 @@ def formats(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
 
 def layer(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
     machine = device.machine(plan, jnp.float8_e4m3fn)
-    schedules = _settings(plan, "band") | _settings(plan, "lead")
+    schedules = _settings(plan, "band") | _settings(plan, "lead") | _settings(plan, "window")
+    schedules |= {name: {"routing": name} for name in ("sorted", "sorted_together")}
     sweeps = [("Variants", plan.variants, {}), ("Schedules", plan.schedules, schedules)]
     for title, grid, overrides in sweeps:
         for name in grid.models:

@@ -24,7 +24,8 @@ TimelineBuffer read_timeline(hw::Stream& stream, const Call& call) {
 
 moe::Tuning read_tuning(const Call& call) {
   return {call.attribute<int64_t>("scratch_budget"), call.attribute<int64_t>("band"),
-          call.attribute<int64_t>("lead")};
+          call.attribute<int64_t>("lead"), call.attribute<int64_t>("window"),
+          call.attribute<std::string_view>("routing")};
 }
 
 nb::list plan_moe(Call& call) {

@@ -1,4 +1,5 @@
-// Where whole warps wait: for their own lanes, at named barriers, for a cluster, and for registers.
+// Where whole warps wait: for their own lanes, at named barriers, for a cluster or the grid, and
+// for registers.
 #include <algorithm>
 #include <cstring>
 
@@ -105,6 +106,13 @@ void sync_block() { sync_threads(0, current().rank().launch().threads); }
 void sync_threads(int barrier, int threads) {
   if (threads % kWarpSize) fail("bar.sync counts ", threads, " threads, not whole warps");
   sync_warps(current().block().barriers.at(barrier), threads, "bar.sync");
+}
+
+void sync_grid() {
+  Rank& rank = current().rank();
+  const Launch& launch = rank.launch();
+  if (!launch.is_cooperative) fail("waits for the grid of a launch that is not cooperative");
+  sync_warps(rank.grid_barrier, launch.threads * launch.blocks, "the grid's barrier");
 }
 
 void sync_cluster() {

@@ -81,9 +81,9 @@ void tma_load(void* shared, const TensorMap& map, BoxOrigin origin, Barrier& bar
 }
 
 void tma_multicast(void* shared, const TensorMap& map, BoxOrigin origin, Barrier& barrier,
-                   int blocks) {
-  for (int idx = 0; idx < blocks; ++idx) {
-    load_box(current().block().in_cluster(idx), shared, map, origin, barrier);
+                   uint16_t mask) {
+  for (int idx = 0; mask >> idx; ++idx) {
+    if (mask >> idx & 1) load_box(current().block().in_cluster(idx), shared, map, origin, barrier);
   }
 }
 

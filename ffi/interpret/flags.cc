@@ -23,6 +23,11 @@ Flag& use_flag(T* address, hw::Scope scope) {
   machine().maybe_yield();
   Region& region = find_region(address, sizeof(T));
   if (!region.writable() || uintptr_t(address) % sizeof(T)) fail("uses a bad address as a flag");
+  if (const AccessHistory* word = region.history(address)) {
+    if (!current().observer.follows(word->write)) {
+      fail_race(false, region.describe(address), "write", word->write);
+    }
+  }
   Flag& flag = region.flag(address);
   check_scope(flag, region, address, scope);
   return flag;

@@ -76,6 +76,7 @@ bool elect_one();
 inline int from_here_on(int value) { return value; }
 void sync_block();
 void sync_threads(int barrier, int threads);
+void sync_grid();
 void sync_cluster();
 
 template <int kRegisters>
@@ -125,7 +126,7 @@ void wait(Barrier& barrier, uint32_t parity);
 
 void tma_load(void* shared, const TensorMap& map, BoxOrigin origin, Barrier& barrier);
 void tma_multicast(void* shared, const TensorMap& map, BoxOrigin origin, Barrier& barrier,
-                   int blocks);
+                   uint16_t mask);
 inline void tma_prefetch(const TensorMap&, BoxOrigin) {}
 
 template <int kBytes>

@@ -31,6 +31,7 @@ struct Zeroing {
 struct Launch {
   int blocks, threads, cluster_size;
   size_t shared_bytes;
+  bool is_cooperative;
   std::function<void(uint8_t* shared)> run;
 };
 
@@ -72,8 +73,8 @@ void launch(Stream& stream, int blocks, const typename Kernel::Params& params) {
   const auto run = [params](uint8_t* shared) {
     Kernel::run(params, *reinterpret_cast<Shared*>(shared));
   };
-  stream.commands.push_back(
-      interpret::Launch{blocks, Kernel::kThreads, Kernel::kClusterSize, sizeof(Shared), run});
+  stream.commands.push_back(interpret::Launch{blocks, Kernel::kThreads, Kernel::kClusterSize,
+                                              sizeof(Shared), Kernel::blocks_meet(params), run});
 }
 
 // Workspaces are host memory, which every virtual device of the process can reach.

@@ -112,6 +112,7 @@ struct Rank {
   std::span<const Command> commands;  // The first is running.
   std::deque<Block> blocks;
   int live_blocks = 0;
+  Gate grid_barrier;
 
   const Launch& launch() const { return std::get<Launch>(commands.front()); }
 };

@@ -15,6 +15,7 @@ struct TileConfig {
   static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kStages = kShape.stages;
   static constexpr int kHalves = kShape.halves, kHalfColumns = kColumns / kHalves;
   static constexpr int kClusterSize = kShape.cluster_size, kClusterRows = kRows * kClusterSize;
+  static constexpr uint16_t kWholeCluster = (1 << kClusterSize) - 1;  // As a mask of blocks
   static constexpr bool kWidens = kShape.widens, kRecordsTimeline = kShape.records_timeline;
 
   static constexpr int kMathGroups = (kSwapped ? kHalfColumns : kRows) / kWarpgroupRows;

@@ -13,15 +13,22 @@ struct TileShape {
   const char* name;
   int rows, columns;
   int stages;
-  int halves = 2;        // In which the columns are loaded and multiplied; or 1.
-  int cluster_size = 1;  // Two blocks take neighbouring rows, and each loads one half for both.
-  bool widens = false;   // Weights arrive as codes, and one more warpgroup widens them.
+  int halves = 2;         // In which the columns are loaded and multiplied; or 1.
+  int cluster_size = 1;   // Two blocks take neighbouring rows, and each loads one half for both.
+  bool widens = false;    // Weights arrive as codes, and one more warpgroup widens them.
+  bool staggers = false;  // The first math warpgroup gets a head start on each tile.
   bool records_timeline = false;
-  bool only_by_name = false;  // It is there to be measured against the others.
+  bool only_by_name = false;  // Its gain is in doubt, so only a measurement chooses it.
 
   constexpr TileShape in_clusters(const char* new_name) const {
     TileShape twin = *this;
     twin.name = new_name, twin.cluster_size = 2, twin.only_by_name = true;
+    return twin;
+  }
+
+  constexpr TileShape staggered(const char* new_name) const {
+    TileShape twin = *this;
+    twin.name = new_name, twin.staggers = twin.only_by_name = true;
     return twin;
   }
 

@@ -38,7 +38,7 @@ def is_slower_than_xla(operands: Operands, options: Options) -> bool:
 
 def matmul(operands: Operands, options: Options) -> jax.Array:
     """The kernel reaches no peers, so XLA's collective follows it even with a workspace."""
-    call = _call(operands, options).configured("auto", cost=lambda config: 0)
+    call = _call(operands, options).configured(cost=lambda config: 0)
     y = call.run()["y"].reshape(product_shape(operands, options))
     if integers := _integer_factors(operands, options):
         product = reference.scaled(y, *integers, options.transpose_w)

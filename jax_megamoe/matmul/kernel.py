@@ -14,8 +14,6 @@ from jax_megamoe.runtime.configs import Config
 from jax_megamoe.runtime.kernel_call import KernelCall, Refused
 from jax_megamoe.runtime.weights import MIN_GROUP
 
-_H100_SMS = 132
-
 
 def refusal(implementation: str, operands: Operands, options: Options) -> str | None:
     """Why a native kernel cannot run this call, or `None` if it can. An empty one needs none."""
@@ -30,14 +28,13 @@ def matmul_call(implementation: str, operands: Operands, options: Options) -> Ke
     """The call whose result "y" is the op's, as a matrix `[rows, n]`."""
     m, _, n = sizes(operands, options)
     call = _call(implementation, operands, options)
-    return call.configured(options.tuning.variant, functools.partial(_cost, m, n))
+    return call.configured(functools.partial(_cost, m, n))
 
 
 def _cost(m: int, n: int, config: Config) -> int:
     """An estimate: the waves of tiles, times the lines that a block loads for one step."""
-    num_sms = next((device.core_count for device in choice.cuda_devices()), _H100_SMS)
     row_tiles = -(-m // (config.rows * config.cluster_size)) * config.cluster_size
-    waves = -(-row_tiles * -(-n // config.columns) // num_sms)
+    waves = -(-row_tiles * -(-n // config.columns) // choice.count_sms())
     # Multicast would load less still, but then the tensor cores are the limit.
     return waves * (config.rows + config.columns - (32 if config.cluster_size > 1 else 0))
 
@@ -66,10 +63,16 @@ def _call(implementation: str, operands: Operands, options: Options) -> KernelCa
         "w_group": w.group,
         "wire_dtype": options.wire_dtype.name,
         "scatter_run": _scatter_run(operands, options),
-        "band": options.tuning.band,
     }
     return KernelCall(
-        implementation, "matmul", present, results, attributes, options.workspace, options.axes
+        implementation,
+        "matmul",
+        present,
+        results,
+        attributes,
+        options.workspace,
+        options.axes,
+        options.tuning,
     )
 
 

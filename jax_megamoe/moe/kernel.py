@@ -11,7 +11,7 @@ from jax_megamoe.moe.activations import FUSED
 from jax_megamoe.moe.experts import Experts, fields_of
 from jax_megamoe.moe.operands import Operands, Options
 from jax_megamoe.quant import QArray
-from jax_megamoe.runtime import kernel_call, native
+from jax_megamoe.runtime import choice, kernel_call, native
 from jax_megamoe.runtime.configs import Config
 from jax_megamoe.runtime.kernel_call import KernelCall, Refused
 from jax_megamoe.runtime.weights import weight_operands
@@ -29,15 +29,18 @@ def moe_call(
 
     With `timeline_events`, its result "timeline" holds up to that many events of each warp.
     """
-    slots_each = operands.tokens.ids.size / (operands.experts.num_experts * options.spread)
-    call = _call(implementation, operands, options, timeline_events)
-    return call.configured(options.tuning.variant, functools.partial(_misfit, slots_each))
+    slots = operands.tokens.ids.size / options.spread
+    experts = operands.experts
+    wide_tiles = min(slots, experts.num_experts) * -(-experts.intermediate // 128)
+    cost = functools.partial(_misfit, slots / experts.num_experts, wide_tiles < choice.count_sms())
+    return _call(implementation, operands, options, timeline_events).configured(cost)
 
 
-def _misfit(mean_rows: float, config: Config) -> tuple[bool, int]:
-    """Least for the smallest tile of twice the mean, which nearly every expert fits."""
+def _misfit(mean_rows: float, leaves_sms_idle: bool, config: Config) -> tuple[bool, int, int]:
+    """Least for the smallest tile of twice the mean rows, which nearly every expert fits."""
     too_small = config.rows < 2 * mean_rows
-    return too_small, -config.rows if too_small else config.rows
+    columns = config.columns if leaves_sms_idle else -config.columns
+    return too_small, -config.rows if too_small else config.rows, columns
 
 
 def _call(
@@ -63,13 +66,17 @@ def _call(
     attributes |= {
         "rows": options.format.rows.name,
         "depth_first": int(options.format.layout == "in_out"),
-        "band": options.tuning.band,
-        "lead": options.tuning.lead,
-        "scratch_budget": options.tuning.scratch_budget,
         "timeline_events": timeline_events,
     }
     return KernelCall(
-        implementation, "moe", inputs, results, attributes, options.workspace, options.axes
+        implementation,
+        "moe",
+        inputs,
+        results,
+        attributes,
+        options.workspace,
+        options.axes,
+        options.tuning,
     )
 
 

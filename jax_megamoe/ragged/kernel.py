@@ -23,9 +23,7 @@ def ragged_call(implementation: str, operands: Operands, options: Options) -> Ke
     *_, rows, columns = result_shape(operands, options.product)
     groups = 1 if options.product is Product.OUTER else len(operands.group_sizes)
     cost = functools.partial(_lines_loaded, rows / groups, columns, groups > 1)
-    return _call(implementation, operands, options).configured(
-        options.provider.tuning.variant, cost
-    )
+    return _call(implementation, operands, options).configured(cost)
 
 
 def _lines_loaded(rows: float, columns: int, is_mean: bool, config: Config) -> float:
@@ -44,10 +42,13 @@ def _call(implementation: str, operands: Operands, options: Options) -> KernelCa
     inputs |= weight_operands("rhs", rhs) | {"group_sizes": group_sizes}
     shape = result_shape(operands, options.product)
     results = {"y": jax.ShapeDtypeStruct(shape, options.out_dtype)}
-    if options.product is Product.OUTER:
-        return KernelCall(implementation, "ragged_outer", inputs, results, {})
-    inputs["layer"] = jnp.int32(0) if layer is None else layer
-    transpose_rhs = int(options.product is Product.DOT_TRANSPOSED)
+    op, attributes = "ragged_outer", dict[str, int | float | str]()
+    if options.product is not Product.OUTER:
+        inputs["layer"] = jnp.int32(0) if layer is None else layer
+        op, attributes["transpose_rhs"] = (
+            "ragged_dot",
+            int(options.product is Product.DOT_TRANSPOSED),
+        )
     return KernelCall(
-        implementation, "ragged_dot", inputs, results, {"transpose_rhs": transpose_rhs}
+        implementation, op, inputs, results, attributes, tuning=options.provider.tuning
     )

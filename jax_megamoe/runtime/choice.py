@@ -95,6 +95,11 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
+def count_sms() -> int:
+    """Of this machine's GPUs, or of an H100."""
+    return next((device.core_count for device in cuda_devices()), 132)
+
+
 def _why_not_these_gpus(backend: Backend) -> str | None:
     # With no GPU at all, the call is being lowered ahead of time for another machine.
     module = native.load(backend.name)

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jax_megamoe.runtime import axes, configs, native
+from jax_megamoe.runtime import axes, choices, configs, native
 from jax_megamoe.runtime.backends import BACKENDS
 from jax_megamoe.runtime.configs import Config
+from jax_megamoe.runtime.tuning import DEFAULT, Tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace
 
 _SCRATCH_ROW = 1024  # Scratch comes in rows, so that no axis is huge.
@@ -37,12 +38,13 @@ class KernelCall:
     attributes: dict[str, int | float | str]
     workspace: PeerWorkspace | None = None
     peer_axes: axes.Axes = ()
+    tuning: Tuning = DEFAULT
 
     def configs(self) -> list[Config]:
         """Those that can run this call, by the handler's own checks. Raises `Refused` for none."""
         workspace = self.workspace if BACKENDS[self.implementation].reaches_peers else None
         plan = getattr(native.load(self.implementation), f"plan_{self.op}")
-        attributes = self.attributes | {"num_peers": workspace.num_ranks if workspace else 0}
+        attributes = self._with_tuning() | {"num_peers": workspace.num_ranks if workspace else 0}
         try:
             found = plan(_shapes(self.operands), _shapes(self.results), attributes)
         except ValueError as error:
@@ -51,17 +53,40 @@ class KernelCall:
             raise Refused(reason)
         return [Config(**fields) for fields in found]
 
-    def configured(self, name: str, cost: Callable[[Config], Any]) -> "KernelCall":
-        """This call with a config, as `configs.choose` picks it, and with its scratch."""
-        name = name if BACKENDS[self.implementation].takes_tuning else "auto"
-        config = configs.choose(self.op, self.configs(), name, cost)
+    def configured(self, cost: Callable[[Config], Any]) -> "KernelCall":
+        """This call with its config and scratch: as tuned, or as measured, or the cheapest."""
+        call = self
+        if not BACKENDS[self.implementation].takes_tuning:
+            call = dataclasses.replace(self, tuning=DEFAULT)
+        elif self.tuning == DEFAULT:
+            call = dataclasses.replace(self, tuning=choices.for_call(self))
+        config = configs.choose(call.op, call.configs(), call.tuning.variant, cost)
         rows = -(-config.scratch_bytes // _SCRATCH_ROW)
         scratch = jax.ShapeDtypeStruct((rows, _SCRATCH_ROW), jnp.uint8)
         return dataclasses.replace(
-            self,
-            results=self.results | {"scratch": scratch},
-            attributes=self.attributes | {"config": config.name},
+            call,
+            results=call.results | {"scratch": scratch},
+            attributes=call._with_tuning() | {"config": config.name},
         )
+
+    def takes(self, tuning: Tuning) -> bool:
+        try:
+            names = [config.name for config in dataclasses.replace(self, tuning=tuning).configs()]
+        except Refused:
+            return False
+        return tuning.variant in ("auto", *names)
+
+    def describe(self) -> str:
+        """Its op, format and shape."""
+        arrays = _shapes(self.operands | self.results).items()
+        parts = [f"{name}={dtype}{list(shape)}".replace(" ", "") for name, (dtype, shape) in arrays]
+        parts += [f"{name}={value}" for name, value in self.attributes.items()]
+        peers = [f"peers={self.workspace.num_ranks}"] if self.workspace else []
+        return " ".join([self.op, *parts, *peers])
+
+    def _with_tuning(self) -> dict[str, int | float | str]:
+        fields = dataclasses.asdict(self.tuning)
+        return self.attributes | {name: v for name, v in fields.items() if name != "variant"}
 
     def run(self) -> dict[str, jax.Array]:
         return run_on_virtual_ranks([self])[0]

@@ -1,4 +1,4 @@
-"""Overrides of the SM90 kernels' launch plans, for tests and benchmarks."""
+"""Overrides of the SM90 kernels' launch plans. `autotune` measures them, and `tuned` sets them."""
 
 import contextlib
 import contextvars
@@ -16,16 +16,20 @@ class Tuning:
         band: How many row tiles take turns on one tile of weights. 0 chooses by shape.
         lead: How many bands gate-and-up runs ahead of down. -1 chooses by shape.
         scratch_budget: Bytes of scratch above which the MoE takes its tokens in chunks.
+        window: How many bands of rows are fetched ahead of the finished ones. 0 chooses by shape.
+        routing: "unsorted", "sorted" or "sorted_together", as in ffi/gpu/moe/routing.h; or "auto".
     """
 
     variant: str = "auto"
     band: int = 0
     lead: int = -1
     scratch_budget: int = 3 << 30
+    window: int = 0
+    routing: str = "auto"
 
 
-_DEFAULT = Tuning()
-_current = contextvars.ContextVar("tuning", default=_DEFAULT)
+DEFAULT = Tuning()
+_current = contextvars.ContextVar("tuning", default=DEFAULT)
 
 
 def current() -> Tuning:

@@ -35,9 +35,9 @@ def matmul_workspace(mesh, **options):
     return mm.PeerWorkspace.for_matmul(mesh, "tp", max_rows=4, columns=16, **options)
 
 
-def moe(variant, form, *sizes):
+def moe(variant, form, *sizes, routing="auto"):
     case = FORMS[form].case(*sizes)
-    with tuned(variant=variant):
+    with tuned(variant=variant, routing=routing):
         options = {"compute_dtype": case.compute_dtype, "implementation": "interpret"}
         layer = jax.jit(partial(mm.mega_moe, **options))
         check = partial(case.check, implementation="interpret")
@@ -54,7 +54,7 @@ def moe_with_peers(form, *sizes, **changes):
 
 def moe_round_its_pool():
     """Each slot goes to another expert of the first rank: eight tiles, in a pool of five."""
-    with tuned(variant="narrow", band=1):
+    with tuned(variant="narrow", band=1, window=1):
         moe_with_peers("bf16", 4, 64, 64, 16, ids=np.arange(8, dtype=np.int32).reshape(4, 2))
 
 
@@ -162,11 +162,17 @@ CASES = {
     "ragged that decodes": partial(ragged_dot, "large", [70, 0, 5], 256, 72, quantized=True),
     "moe": partial(moe, "small", "fp8", 32, 1024, 256, 4),
     "moe in a cluster": partial(moe, "large_multicast", "fp8", 72, 256, 256, 1),
+    "moe that splits blocks": partial(moe, "narrow", "fp8", 4, 128, 256, 2),
+    "moe that staggers": partial(moe, "large_staggered", "bf16", 72, 128, 256, 2),
+    "moe that counts together": partial(
+        moe, "small", "bf16", 48, 64, 64, 40, routing="sorted_together"
+    ),
     "moe that decodes": partial(moe, "small", "int4", 8, 512, 256, 2),
     "moe that folds": partial(moe, "small", "mxfp4 by e4m3", 8, 512, 256, 2),
     "moe with peers": partial(moe_with_peers, "fp8", 16, 256, 256, 4),
     "moe round its pool": moe_round_its_pool,
     "all-reduce": partial(matmul_with_peers, 2, 72, 272),
+    "one-shot all-reduce": partial(matmul_with_peers, 3, 4, 80),
     "reduce-scatter": partial(matmul_with_peers, 3, 12, 80, 0),
     "moe on another mesh": partial(on_another_mesh, *MOE),
     "moe with a missing rank": partial(with_a_missing_rank, *MOE),

@@ -31,10 +31,7 @@ FAULTS = {
     "no wait for wgmma": dropped("hw::wgmma_wait<0>();", f"{WRONG}|wgmma in flight"),
     "no wgmma fence": dropped("hw::wgmma_fence();", "no wgmma.fence"),
     "no proxy fence": dropped("hw::fence_proxy_global();", "no proxy fence"),
-    "no barrier after routing": dropped(
-        "meet_blocks(everyone, &counters->blocks_routed);",
-        "race|out of bounds|misaligned",
-    ),
+    "no barrier after routing": dropped("hw::sync_grid();", "race|out of bounds|misaligned"),
     "another swizzle in the descriptor": Fault(
         "return kSwizzle128 |", "return kSwizzle128 << PLANTED |", "128-byte swizzle"
     ),

@@ -85,8 +85,9 @@ def test_gradients_go_straight_through(implementation, form):
 @pytest.mark.parametrize("name", [name for name, form in FORMS.items() if not form.on_hopper])
 @pytest.mark.parametrize("implementation", ["interpret", "cuda"], ids=str.upper)
 def test_a_kernel_that_lacks_a_format_says_so(implementation, name):
+    case = FORMS[name].case()
     with pytest.raises(NotImplementedError, match=r"no kernel for \w+ weights by (float32|int8)"):
-        jax.eval_shape(lambda: FORMS[name].case().run(implementation))
+        case.run(implementation)
 
 
 @pytest.mark.parametrize("name", FORMS)

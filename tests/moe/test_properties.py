@@ -24,6 +24,8 @@ widths = st.integers(1, 7).map(lambda n: 64 * n)
 tunings = st.fixed_dictionaries(
     {
         "variant": st.sampled_from(["auto", "small", "large"]),
+        "window": st.integers(0, 2),
+        "routing": st.sampled_from(["auto", "sorted", "sorted_together"]),
         "band": st.integers(0, 5),
         "lead": st.integers(-1, 3),
         "scratch_budget": st.sampled_from([1 << 30, 1 << 20]),

@@ -20,9 +20,9 @@ from jax_megamoe.runtime.tuning import Tuning, tuned
 
 # One format of each compiled kernel.
 VARIANTS = {
-    "fp8": "small large narrow large_3_stages large_multicast small_timeline large_timeline",
-    "bf16": "small large narrow large_multicast",
-    "f16 in_out": "small large narrow large_multicast",
+    "fp8": "small large narrow large_staggered large_multicast small_timeline large_timeline",
+    "bf16": "small large narrow large_staggered large_multicast",
+    "f16 in_out": "small large narrow large_staggered large_multicast",
     "int4": "small medium large",
     "fp8 by bf16": "small large",
     "mxfp4 by e4m3": "small large",
@@ -80,22 +80,54 @@ def test_variants_give_the_same_bits(implementation, name, variant):
     ],
 )
 def test_the_smallest_tile_of_twice_the_mean_is_chosen(name, rows_each, variant):
-    case = FORMS[name].case(experts=8, top_k=2)
-    assert planned(case, tokens=4 * rows_each).attributes["config"] == variant
+    case = FORMS[name].case(hidden=64, intermediate=64, experts=256, top_k=2)
+    assert planned(case, tokens=128 * rows_each).attributes["config"] == variant
+
+
+@pytest.mark.parametrize(("tokens", "variant"), [(1, "narrow"), (8, "small")])
+def test_tiles_are_narrow_while_wide_ones_would_leave_sms_idle(tokens, variant):
+    case = FORMS["fp8"].case(hidden=64, intermediate=768, experts=32, top_k=8)
+    assert planned(case, tokens).attributes["config"] == variant
+
+
+def test_a_config_that_is_gone_still_runs():
+    assert planned(FORMS["fp8"].case(), variant="large_3_stages").attributes["config"] == "large"
+
+
+@pytest.mark.parametrize("implementation", SM90)
+@pytest.mark.parametrize("routing", ["unsorted", "sorted", "sorted_together"])
+@pytest.mark.parametrize(
+    ("name", "variant"), [("fp8", "narrow"), ("bf16", "large_multicast"), ("int4", "small")]
+)
+def test_routings_give_the_same_bits(implementation, name, variant, routing):
+    case, expected = case_and_result(implementation, name)
+    few = case.but(x=case.x[:13], ids=case.ids[:13], weights=case.weights[:13])
+    with tuned(variant=variant, routing=routing), interpreter.schedule(len(routing), num_sms=3):
+        assert_same_bits(few.run(implementation), expected[:13])
+
+
+@pytest.mark.parametrize("implementation", SM90)
+def test_ranks_that_count_together_give_the_same_bits(implementation):
+    case = FORMS["fp8"].case(30, 128, 64, 6, 3).but(shared=FORMS["fp8"].experts(1, 128, 64))
+    mesh = make_mesh(implementation, (3,), ("ep",))
+    workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=10, hidden=128, top_k=3)
+    with contextlib.closing(workspace), tuned(routing="sorted_together"):
+        y = run_sharded(case, mesh, workspace=workspace, implementation=implementation)
+    assert_same_bits(y, case.run(implementation))
 
 
 @pytest.mark.parametrize("implementation", SM90)
 @pytest.mark.parametrize(("band", "lead"), [(1, 0), (2, 1), (3, 0), (64, 5)])
 def test_tile_orders_give_the_same_bits(implementation, band, lead):
     case, expected = case_and_result(implementation)
-    with tuned(variant="small", band=band, lead=lead):
+    with tuned(variant="small", band=band, lead=lead, window=1):
         assert_same_bits(case.run(implementation), expected)
 
 
 @pytest.mark.parametrize(
     ("name", "variant"),
     [
-        *[("fp8", variant) for variant in ("small", "large", "large_multicast")],
+        *[("fp8", variant) for variant in ("narrow", "large_staggered", "large_multicast")],
         *[pytest.param(name, "small", marks=pytest.mark.long) for name in list(VARIANTS)[1:]],
     ],
 )
@@ -119,7 +151,7 @@ def test_a_whole_h100_of_blocks(name):
     ("name", "variant", "band"), [("fp8", "small", 1), ("int4", "small", 2), ("bf16", "narrow", 1)]
 )
 def test_a_rank_that_gets_every_row_goes_round_its_pool(implementation, name, variant, band):
-    """A pool holds one rank's routes. The last experts have one row each, and so a tile each."""
+    """The last experts have one row each, and so a tile each."""
     ranks, form = 8, FORMS[name]
     case = form.case(ranks * 24, 128, 64, ranks * 4, 4).but(shared=form.experts(1, 128, 64))
     case.ids[:] = 0
@@ -127,7 +159,7 @@ def test_a_rank_that_gets_every_row_goes_round_its_pool(implementation, name, va
     mesh = make_mesh(implementation, (ranks,), ("ep",))
     workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=24, hidden=128, top_k=4)
     expected = case.run(implementation)
-    with contextlib.closing(workspace), tuned(variant=variant, band=band):
+    with contextlib.closing(workspace), tuned(variant=variant, band=band, window=1):
         for seed, num_sms in [(0, 1), (1, 3)]:
             with interpreter.schedule(seed, num_sms):
                 y = run_sharded(case, mesh, workspace=workspace, implementation=implementation)

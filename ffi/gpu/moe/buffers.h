@@ -1,12 +1,9 @@
 // The memory of one launch: what lies in scratch, and what in the workspace where peers reach it.
 #pragma once
 
-#include <algorithm>
-
-#include "common/moe_problem.h"
 #include "gpu/arena.h"
+#include "gpu/moe/sizing.h"
 #include "gpu/peers.h"
-#include "gpu/row_form.h"
 
 namespace megamoe::moe {
 
@@ -20,20 +17,20 @@ struct alignas(16) Route {
   int row;       // Among the rows of all tiles.
 };
 
-// All start at zero.
 struct Counters {
   Meeting meetings[2];
-  uint32_t blocks_routed;
+  uint32_t blocks_counted, blocks_routed;
   uint32_t tickets_taken;
 };
 
 // What peers touch. Its layout follows the workspace's capacity and not the call, so that a rank
 // that is one call ahead never writes over another part of a slower one's.
 struct Exchange {
-  int32_t* ids;       // [ranks, tokens, top_k], pushed by each rank
-  uint8_t* codes;     // [tokens] rows, pulled by peers
-  float* scales;      // [tokens, hidden / 128]
-  uint16_t* results;  // [tokens, top_k, hidden], pushed by the experts' ranks
+  int32_t* ids;    // [ranks, tokens, top_k], pushed by each rank
+  uint8_t* codes;  // [tokens] rows, pulled by peers
+  float* scales;   // [tokens, hidden / 128]
+  uint16_t*
+      results;  // [tokens, top_k, hidden], pushed by the experts' ranks; or by route, if unsorted
 
   static Exchange in(Arena& arena, RowForm form, int64_t ranks, int64_t tokens, int hidden,
                      int top_k) {
@@ -64,59 +61,55 @@ struct TiledRows {
   }
 };
 
-// The most routes that a dispatcher copies before it tells of any.
-inline constexpr int kDispatchBatch = 4;
+// Where two tiles put a scale block of the intermediates together. See row_epilogue.h.
+struct BlockHalves {
+  static constexpr int kRows = 16;  // Of one warp
 
-// Sized for the worst routing, so nothing is ever dropped.
-struct RowCounts {
-  int64_t routes, shared_rows, routed_rows;
-  // The pool is a ring. It holds as many routes as this rank sends, which is all of them on one
-  // rank and about all under even routing. A dispatcher that waits for a place may hold back rows
-  // of the last few tiles, so those must lie in a later band than the tile that it waits for.
-  int64_t pool_rows;
-
-  RowCounts(const MoeShape& shape, int num_peers, int tile_rows, int band) {
-    const auto padded = [&](int64_t slots) {
-      const int64_t padding = std::min<int64_t>(slots, shape.num_experts) * (tile_rows - 1);
-      return (slots + padding) / tile_rows * tile_rows;
-    };
-    const int64_t own = int64_t{shape.num_tokens} * shape.top_k, all = std::max(num_peers, 1) * own;
-    routes = all + int64_t{shape.num_shared} * shape.num_tokens;
-    shared_rows = int64_t{shape.num_shared} * round_up(shape.num_tokens, tile_rows);
-    routed_rows = padded(all);
-    const int64_t least = (band + kDispatchBatch) * tile_rows;
-    pool_rows = std::min(rows(), std::max(shared_rows + padded(own), least));
-  }
-
-  int64_t rows() const { return shared_rows + routed_rows; }
+  uint32_t* done;  // [rows / kRows, blocks]
+  float* values;   // [rows / kRows, blocks, kRows * kScaleBlock]
+  int blocks;
 };
 
 struct Buffers {
+  // The kernel begins by zeroing `counter_bytes` from here, which are all the counters.
   Counters* counters;
-  uint32_t* rows_arrived;      // For each row tile: rows copied into the pool.
-  uint32_t* columns_ready;     // For each row tile: finished gate-and-up tiles.
-  int64_t counter_bytes;       // All three, from `counters`.
+  uint32_t* rows_arrived;   // For each row tile: rows copied into the pool.
+  uint32_t* columns_ready;  // For each row tile: finished gate-and-up tiles.
+  uint32_t* expert_rows;    // For each expert, where blocks count together.
+  int64_t counter_bytes;
+  BlockHalves halves;
   Route* routes;               // Sorted by expert, without padding.
   TiledRows pool;              // Tokens
   TiledRows intermediates[2];  // Of the shared and of the routed experts
   uint16_t* shared_results;    // [tokens, shared experts, hidden]
   Exchange exchange;           // In scratch too, if there is no workspace.
 
-  static Buffers in(Arena& arena, const MoeShape& shape, RowForm form, int num_peers, int tile_rows,
-                    int band) {
-    const RowCounts counts(shape, num_peers, tile_rows, band);
-    const int64_t tiles = counts.rows() / tile_rows, tokens = shape.num_tokens;
-    return {
-        arena.take<Counters>(1),
-        arena.take<uint32_t>(tiles),
-        arena.take<uint32_t>(tiles),
-        arena.bytes(),
-        arena.take<Route>(counts.routes),
-        TiledRows::in(arena, form, counts.pool_rows, shape.hidden),
-        {TiledRows::in(arena, form, counts.shared_rows, shape.shared_intermediate),
-         TiledRows::in(arena, form, counts.routed_rows, shape.intermediate)},
-        arena.take<uint16_t>(tokens * shape.num_shared * shape.hidden),
-        num_peers ? Exchange{} : Exchange::in(arena, form, 0, tokens, shape.hidden, shape.top_k)};
+  static Buffers in(Arena& arena, const MoeShape& shape, const Sizing& sizing) {
+    const RowCounts counts(shape, sizing);
+    const RowForm form = sizing.form;
+    const int64_t tiles = counts.rows() / sizing.tile_rows, tokens = shape.num_tokens;
+    const int blocks = form.scales(std::max(shape.intermediate, shape.shared_intermediate));
+    const int64_t pairs = sizing.splits_blocks ? counts.rows() / BlockHalves::kRows * blocks : 0;
+
+    Buffers buffers = {.counters = arena.take<Counters>(1),
+                       .rows_arrived = arena.take<uint32_t>(tiles),
+                       .columns_ready = arena.take<uint32_t>(tiles),
+                       .expert_rows = arena.take<uint32_t>(shape.num_shared + shape.num_experts)};
+    uint32_t* halves_done = arena.take<uint32_t>(pairs);
+    buffers.counter_bytes = arena.bytes();
+    buffers.halves = {halves_done, arena.take<float>(pairs * BlockHalves::kRows * kScaleBlock),
+                      blocks};
+    buffers.routes = arena.take<Route>(counts.routes);
+    buffers.pool = TiledRows::in(arena, form, counts.pool_rows, shape.hidden);
+    buffers.intermediates[0] =
+        TiledRows::in(arena, form, counts.shared_rows, shape.shared_intermediate);
+    buffers.intermediates[1] = TiledRows::in(arena, form, counts.routed_rows, shape.intermediate);
+    buffers.shared_results = arena.take<uint16_t>(tokens * shape.num_shared * shape.hidden);
+    if (sizing.num_peers == 0) {
+      buffers.exchange =
+          Exchange::in(arena, form, 0, tokens, shape.hidden, counts.results_of_token);
+    }
+    return buffers;
   }
 };
 

@@ -20,27 +20,27 @@ class TokenSum {
     for (int i = 0; i < kValues; ++i) sums_[0][i] = sums_[1][i] = start;
   }
 
-  // Adds `count` rows from `results`. `weight_of(i, weight)` says whether row i was written at all.
-  template <int kInFlight, class WeightOf>
-  DEVICE void add(const uint16_t* results, int count, WeightOf&& weight_of) {
+  // Adds `count` terms. `term_of(i, weight)` gives term i's row in `results`, or -1 if it has none.
+  template <int kInFlight, class TermOf>
+  DEVICE void add(const uint16_t* results, int count, TermOf&& term_of) {
 #pragma unroll 1
     for (int first = 0; first < count; first += kInFlight) {
       Packed<kResults, kValues> rows[kInFlight][2];
       float weights[kInFlight];
-      bool written[kInFlight];
+      int places[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        written[i] = weight_of(first + i < count ? first + i : first, weights[i]);
-        written[i] &= first + i < count;
+        places[i] = term_of(first + i < count ? first + i : first, weights[i]);
+        if (first + i >= count) places[i] = -1;
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (written[i]) rows[i][0].load(results, element(first + i, 0));
-        if (written[i]) rows[i][1].load(results, element(first + i, 1));
+        if (places[i] >= 0) rows[i][0].load(results, element(places[i], 0));
+        if (places[i] >= 0) rows[i][1].load(results, element(places[i], 1));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (written[i]) add_row(rows[i], weights[i]);
+        if (places[i] >= 0) add_row(rows[i], weights[i]);
       }
     }
   }
@@ -72,7 +72,8 @@ class TokenSum {
 
 // Without `succeeded`, no result can be trusted and the result is NaN.
 template <Dtype kResults>
-DEVICE void combine(const Layer& layer, Worker worker, bool succeeded) {
+DEVICE void combine(const Layer& layer, const RoutingTables& tables, Worker worker,
+                    bool succeeded) {
   using Sum = TokenSum<kResults>;
   const MoeProblem& problem = layer.problem;
   const MoeShape& shape = problem.shape;
@@ -82,16 +83,20 @@ DEVICE void combine(const Layer& layer, Worker worker, bool succeeded) {
     const int64_t token = share / per_token, first_slot = token * shape.top_k;
     Sum sum(shape.hidden, share % per_token * Sum::kValues, succeeded ? 0 : NAN);
     if (succeeded) {
-      const uint16_t* results = layer.buffers.exchange.results + first_slot * shape.hidden;
+      const uint16_t* results = layer.buffers.exchange.results;
+      const auto unsorted = [&](int expert) { return tables.first_route[expert] + int(token); };
       sum.template add<8>(results, shape.top_k, [&](int k, float& weight) {
         weight = hw::load_constant(problem.weights + first_slot + k);
-        return uint32_t(hw::load_constant(problem.ids + first_slot + k)) < num_experts;
+        const uint32_t id = hw::load_constant(problem.ids + first_slot + k);
+        if (id >= num_experts) return -1;
+        return layer.sorts() ? int(first_slot) + k : unsorted(shape.num_shared + id);
       });
-      results = layer.buffers.shared_results + token * shape.num_shared * shape.hidden;
-      sum.template add<1>(results, shape.num_shared, [&](int i, float& weight) {
-        const float* weights = problem.shared_weights;
-        weight = weights ? hw::load_constant(weights + token * shape.num_shared + i) : 1;
-        return SharedSlots{layer}.used_by(token);
+      if (layer.sorts()) results = layer.buffers.shared_results;
+      sum.template add<1>(results, shape.num_shared, [&](int expert, float& weight) {
+        const int slot = token * shape.num_shared + expert;
+        weight = problem.shared_weights ? hw::load_constant(problem.shared_weights + slot) : 1;
+        if (!SharedSlots{layer}.used_by(token)) return -1;
+        return layer.sorts() ? slot : unsorted(expert);
       });
     }
     sum.store(problem.y, problem.y_dtype, token);

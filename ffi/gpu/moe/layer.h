@@ -14,10 +14,13 @@ struct Layer {
   MoeProblem problem;
   Buffers buffers;
   Peers peers;
+  Routing routing;
   int band, lead;         // See schedule.h.
+  int first_row_tiles;    // Those that the first tickets need. The pool holds them all at once.
   bool reads_x_in_place;  // Tokens that are rows already, and that no peer has to reach.
 
   constexpr bool has_peers() const { return peers.size > 0; }
+  constexpr bool sorts() const { return routing != Routing::kUnsorted; }
   constexpr int num_ranks() const { return has_peers() ? peers.size : 1; }
   constexpr int num_all_experts() const {
     return problem.shape.num_shared + problem.shape.num_experts;

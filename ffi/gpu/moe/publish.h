@@ -17,6 +17,13 @@ struct Worker {
   }
 };
 
+DEVICE void zero_counters(const Buffers& buffers, Worker worker) {
+  auto* vectors = reinterpret_cast<hw::Bytes16*>(buffers.counters);
+  for (int64_t idx = worker.idx; idx < buffers.counter_bytes / 16; idx += worker.count) {
+    hw::store(vectors + idx, hw::Bytes16{});
+  }
+}
+
 // Returns the scale of block `idx` of all tokens, having divided by it. Quantised tokens have one.
 template <RowForm kForm>
 DEVICE float load_token_block(RowBlock& block, const MoeProblem& problem, int idx, int64_t element,
@@ -40,7 +47,10 @@ DEVICE void publish_tokens(const Layer& layer, Worker worker) {
   const int hidden = layer.problem.shape.hidden, per_token = ceil_div(hidden, kScaleBlock);
   const int num_blocks = layer.problem.shape.num_tokens * per_token;
   const int stride = worker.count / RowBlock::kLanes, in_warp = hw::lane_idx() / RowBlock::kLanes;
+  // Unsorted tokens are the rows of every tile, so they go straight to the pool.
   const Exchange& exchange = layer.buffers.exchange;
+  const TiledRows& pool = layer.buffers.pool;
+  uint8_t* const rows = layer.sorts() ? exchange.codes : pool.codes;
 
   // The bound is the same for the whole warp, as its shuffles require.
 #pragma unroll 1
@@ -52,15 +62,17 @@ DEVICE void publish_tokens(const Layer& layer, Worker worker) {
     const float scale =
         load_token_block<kForm>(block, layer.problem, idx, token * hidden + first, channels);
     if (channels == 0) continue;
-    uint8_t* codes = exchange.codes + token * kForm.bytes(hidden) + kForm.bytes(first);
+    uint8_t* codes = rows + token * kForm.bytes(hidden) + kForm.bytes(first);
     with_row_dtype<kForm>(layer, [&](auto type) {
       block.store<decltype(type)::value, kForm.permuted>(codes, channels);
     });
-    if (kForm.scaled && RowBlock::first_channel(0) == 0) hw::store(exchange.scales + idx, scale);
+    if (!kForm.scaled || RowBlock::first_channel(0) != 0) continue;
+    float* in_pool = pool.scales + first / kScaleBlock * pool.capacity + token;
+    hw::store(layer.sorts() ? exchange.scales + idx : in_pool, scale);
   }
 }
 
-// Every block of a peer will read all of these, so they are pushed once rather than pulled by each.
+// Pushed, so that they arrive with the opening meeting.
 DEVICE void publish_ids(const Layer& layer, Worker worker) {
   const Peers& peers = layer.peers;
   const int num_slots = layer.problem.shape.num_tokens * layer.problem.shape.top_k;

@@ -1,11 +1,15 @@
-// Sorts the slots of all ranks by expert.
+// Turns the slots of all ranks into rows, by expert, in one of three ways.
 //
-// Every block counts all the ids for itself. That costs a few microseconds, and saves a barrier
-// across the grid: the block then knows each expert's rows, and where its own share of them goes.
+// Unsorted, for a few tokens on one rank: each expert in use takes all the tokens as they lie, and
+//   the results that no slot asked for are left unread. Nothing is copied or waited for.
+// Sorted: every block counts all the ids for itself. It then knows each expert's rows, and where
+// its
+//   own share of them goes, without a barrier across the grid.
+// Sorted together, for many slots: each block counts only its share, and they meet to add them up.
 #pragma once
 
+#include "gpu/meeting.h"
 #include "gpu/moe/layer.h"
-#include "hardware.h"
 
 namespace megamoe::moe {
 
@@ -26,6 +30,12 @@ struct RoutedSlots {
   DEVICE int home_rank(int slot) const { return slot / per_rank(); }
   DEVICE uint16_t* results() const { return layer.buffers.exchange.results; }
 
+  // From this rank's own on, so that ranks in step do not all serve the same homes at once.
+  DEVICE int in_turn(int turn) const {
+    const int slot = turn + layer.peers.rank * per_rank();
+    return slot < count() ? slot : slot - count();
+  }
+
   // -1 for an expert that is not here.
   DEVICE int expert(int slot) const {
     const MoeShape& shape = layer.problem.shape;
@@ -44,6 +54,8 @@ struct SharedSlots {
   DEVICE int per_token() const { return layer.problem.shape.num_shared; }
   DEVICE int home_rank(int) const { return layer.peers.rank; }
   DEVICE uint16_t* results() const { return layer.buffers.shared_results; }
+
+  DEVICE int in_turn(int turn) const { return turn; }
 
   DEVICE bool used_by(int token) const {
     return !layer.problem.use_shared || hw::load_constant(layer.problem.use_shared + token);
@@ -67,8 +79,10 @@ class Router {
     count<16>(RoutedSlots{layer_});
     count<1>(SharedSlots{layer_});
     hw::sync_block();
+    if (counts_together()) add_up_counts();
     if (hw::thread_idx() < hw::kWarpSize) accumulate();
     hw::sync_block();
+    if (!layer_.sorts()) return;
     write_routes(RoutedSlots{layer_});
     write_routes(SharedSlots{layer_});
   }
@@ -79,23 +93,43 @@ class Router {
   }
   static constexpr int min(int a, int b) { return a < b ? a : b; }
 
+  DEVICE bool counts_together() const { return layer_.routing == Routing::kSortedTogether; }
+
   // Slots before this block's share go to next_row, and the others to first_route for now.
   template <int kInFlight, class Slots>
   DEVICE void count(Slots slots) {
-    const int total = slots.count(), ours = share_start(total, hw::block_idx());
-    for (int first = hw::thread_idx(); first < total; first += kInFlight * kThreads) {
+    const int ours = share_start(slots.count(), hw::block_idx());
+    const int begin = counts_together() ? ours : 0;
+    const int end =
+        counts_together() ? share_start(slots.count(), hw::block_idx() + 1) : slots.count();
+    for (int first = begin + hw::thread_idx(); first < end; first += kInFlight * kThreads) {
       int experts[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        experts[i] = slots.expert(min(first + i * kThreads, total - 1));
+        experts[i] = slots.expert(slots.in_turn(min(first + i * kThreads, end - 1)));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int slot = first + i * kThreads;
-        if (slot >= total || experts[i] < 0) continue;
-        hw::increment_shared((slot < ours ? tables_.next_row : tables_.first_route) + experts[i]);
+        const int turn = first + i * kThreads;
+        if (turn >= end || experts[i] < 0) continue;
+        hw::increment_shared((turn < ours ? tables_.next_row : tables_.first_route) + experts[i]);
       }
     }
+  }
+
+  // Leaves the tables as if this block had counted all. The blocks that came earlier go first.
+  DEVICE void add_up_counts() {
+    uint32_t* totals = layer_.buffers.expert_rows;
+    for (int expert = hw::thread_idx(); expert < layer_.num_all_experts(); expert += kThreads) {
+      if (const int own = tables_.first_route[expert]) {
+        tables_.next_row[expert] = hw::add_relaxed(totals + expert, own);
+      }
+    }
+    meet_blocks({0, kThreads}, &layer_.buffers.counters->blocks_counted);
+    for (int expert = hw::thread_idx(); expert < layer_.num_all_experts(); expert += kThreads) {
+      tables_.first_route[expert] = hw::load(totals + expert) - tables_.next_row[expert];
+    }
+    hw::sync_block();
   }
 
   // One warp turns counts into starts. Each lane takes a run of experts.
@@ -118,7 +152,8 @@ class Router {
   }
 
   DEVICE int rows_of(int expert) const {
-    return tables_.next_row[expert] + tables_.first_route[expert];
+    const int slots = tables_.next_row[expert] + tables_.first_route[expert];
+    return layer_.sorts() || slots == 0 ? slots : layer_.problem.shape.num_tokens;
   }
 
   static DEVICE int sum_of_lower_lanes(int value) {
@@ -144,8 +179,8 @@ class Router {
 
     const int begin = share_start(slots.count(), hw::block_idx());
     const int end = share_start(slots.count(), hw::block_idx() + 1);
-    for (int slot = begin + hw::thread_idx(); slot < end; slot += kThreads) {
-      const int expert = slots.expert(slot);
+    for (int turn = begin + hw::thread_idx(); turn < end; turn += kThreads) {
+      const int slot = slots.in_turn(turn), expert = slots.expert(slot);
       if (expert < 0) continue;
       const int row = hw::increment_shared(tables_.next_row + expert);
       const int home = slots.home_rank(slot), home_slot = slot % slots.per_rank();

@@ -5,7 +5,8 @@
 // until an earlier band is done with it. The order is:
 //   1. gate-and-up of the shared experts;
 //   2. the routed experts, with gate-and-up running `lead` bands ahead of down, so that a down tile
-//      seldom waits and finds its rows still in L2;
+//      seldom waits and finds its rows still in L2. Down tiles are dealt evenly among the others,
+//      since their results cross the link;
 //   3. down of the shared experts, which fills the time in which the last routed tiles finish.
 // A band is `band` row tiles. Within it rows change fastest, so that the blocks that need the same
 // weights ask for them at the same time.
@@ -42,6 +43,13 @@ class Schedule {
   DEVICE int gate_up_tiles(int row_tile) const {
     const int stack = row_tile < first_row_tile(kRouted) ? kShared : kRouted;
     return column_tiles(stack, Tile::kGateUp) * Tiling::kClusterSize;
+  }
+
+  // For any row tile, also past the last.
+  DEVICE int first_route_of(int row_tile) const {
+    const int expert = expert_of(row_tile);
+    const int rows_before = (row_tile - tables_.first_tile[expert]) * Tiling::kClusterRows;
+    return min(tables_.first_route[expert] + rows_before, tables_.first_route[expert + 1]);
   }
 
   DEVICE Tile tile(int ticket, int layer_idx) const {
@@ -89,6 +97,14 @@ class Schedule {
     const int in_turn = ticket - head - turn * (band_gate_ups + band_downs);
     const int gate_ups_before = head + turn * band_gate_ups;
     const int gate_ups_in_turn = min(band_gate_ups, gate_ups - gate_ups_before);
+    const unsigned mixed = gate_ups_in_turn + band_downs;
+    // With no lead, this turn's down tiles need its gate-and-up tiles.
+    if (layer_.lead > 0 && unsigned(in_turn) < mixed) {
+      const unsigned dealt = unsigned(in_turn) * band_downs, downs_before = dealt / mixed;
+      const bool is_down = dealt % mixed + band_downs >= mixed;
+      if (is_down) return {kRouted, Tile::kDown, turn * band_downs + int(downs_before)};
+      return {kRouted, Tile::kGateUp, gate_ups_before + in_turn - int(downs_before)};
+    }
     if (in_turn < gate_ups_in_turn) return {kRouted, Tile::kGateUp, gate_ups_before + in_turn};
     return {kRouted, Tile::kDown, turn * band_downs + in_turn - gate_ups_in_turn};
   }
@@ -105,23 +121,41 @@ class Schedule {
     const int rows_before = (row_tile - tables_.first_tile[expert]) * Tiling::kClusterRows;
     const int first_route = tables_.first_route[expert] + rows_before;
     const int tile_rows = min(tables_.first_route[expert + 1] - first_route, Tiling::kClusterRows);
-    const int offset = Tiling::cluster_rank() * Tiling::kRows;
+    const Share share = share_of(place, in_band / band_height, tile_rows);
 
     const ExpertStack& experts = layer_.stack(stack);
     const int depth = kind == Tile::kGateUp ? layer_.problem.shape.hidden : experts.intermediate;
     const int own_layer = layer_idx < 0 ? 0 : min(layer_idx, experts.num_layers - 1);
+    const int pool_row = row_tile * Tiling::kClusterRows % layer_.buffers.pool.capacity;
     return {.kind = kind,
             .stack = stack,
             .matrix = own_layer * experts.num_experts + expert - first_expert(stack),
-            .first_column = in_band / band_height *
-                            (kind == Tile::kGateUp ? Tiling::kGateUpColumns : Tiling::kColumns),
+            .first_column =
+                share.column * (kind == Tile::kGateUp ? Tiling::kGateUpColumns : Tiling::kColumns),
             .row_tile = row_tile,
             .tile_rows = tile_rows,
-            .rows = min(tile_rows - offset, Tiling::kRows),
-            .pool_row = row_tile * Tiling::kClusterRows % layer_.buffers.pool.capacity + offset,
-            .intermediate_row = in_stack * Tiling::kClusterRows + offset,
-            .first_route = first_route + offset,
-            .num_steps = ceil_div(depth, Tiling::kStepDepth)};
+            .rows = share.rows,
+            .pool_row = pool_row + share.first_row,
+            .intermediate_row = in_stack * Tiling::kClusterRows + share.first_row,
+            .first_route = first_route + share.first_row,
+            .num_steps = share.is_taken ? 0 : ceil_div(depth, Tiling::kStepDepth)};
+  }
+
+  // This block's part of a cluster's tile.
+  struct Share {
+    int column, first_row, rows;
+    bool is_taken;  // By the tile of the column before.
+  };
+
+  // Where one block holds all the rows, the other takes the next column rather than idle.
+  DEVICE Share share_of(Place place, int column, int tile_rows) const {
+    if (Tiling::kClusterSize == 1) return {column, 0, tile_rows};
+    const int rank = Tiling::cluster_rank(), first_row = rank * Tiling::kRows;
+    if (tile_rows > Tiling::kRows)
+      return {column, first_row, min(tile_rows - first_row, Tiling::kRows)};
+    if (column % 2) return {.column = column, .is_taken = true};
+    return {column + rank, 0,
+            column + rank < column_tiles(place.stack, place.kind) ? tile_rows : 0};
   }
 
   // The last expert that starts at or before this tile; any others that start there are empty.

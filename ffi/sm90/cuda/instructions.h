@@ -1,6 +1,7 @@
 // Every intrinsic and every line of PTX that the kernels use.
 #pragma once
 
+#include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
@@ -66,6 +67,9 @@ DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+
+// For all threads of a cooperative launch. The driver keeps its counter, so it needs no memset.
+DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
 
 DEVICE void sync_cluster() {
   __syncwarp();
@@ -133,11 +137,10 @@ DEVICE void tma_load(void* shared, const TensorMap& map, BoxOrigin origin, Barri
                             &barrier.state);
 }
 
-// Loads to the same place in the first `blocks` blocks of the cluster, and signals each.
+// Loads to the same place in each block of the cluster that has a bit in `mask`, and signals each.
 DEVICE void tma_multicast(void* shared, const TensorMap& map, BoxOrigin origin, Barrier& barrier,
-                          int blocks) {
+                          uint16_t mask) {
   const int32_t coordinates[] = {origin.byte, origin.row, origin.matrix};
-  const uint16_t mask = (1 << blocks) - 1;
   ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared, &map, coordinates,
                             &barrier.state, mask);
 }

@@ -28,7 +28,13 @@ class Epilogue {
       combine<0, 1>(problem.addend + row_inside(0) * problem.addend_stride, plus);
       combine<1, 2>(problem.addend + row_inside(1) * problem.addend_stride, plus);
     }
-    store(staging);
+    const Peers& peers = params_.peers;
+    // Each rank begins with another peer, and ends with itself.
+#pragma unroll 1
+    for (int ahead = params_.pushes() ? peers.size - 1 : 0; ahead >= 0; --ahead) {
+      const int peer = peers.rank + ahead - (peers.rank + ahead < peers.size ? 0 : peers.size);
+      store(staging, ahead ? peers.on(peer, params_.target) : params_.target);
+    }
   }
 
  private:
@@ -72,12 +78,11 @@ class Epilogue {
     }
   }
 
-  DEVICE void store(RowStore::Staging& staging) {
+  DEVICE void store(RowStore::Staging& staging, uint8_t* target) {
     const Problem& problem = params_.problem;
     const int64_t row = first_.row + lane_ % kWarpRows;
     const int64_t byte = (row * problem.n + first_.column) * bytes_of(params_.target_dtype);
-    RowStore rows(staging,
-                  row < problem.m ? static_cast<uint8_t*>(params_.target) + byte : nullptr);
+    RowStore rows(staging, row < problem.m ? target + byte : nullptr);
     with_wide_float(params_.target_dtype, [&](auto type) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {

@@ -25,6 +25,8 @@ class Kernel {
   static constexpr int kAnnouncerWarp = kLoaderWarp + 1;
   static constexpr int kReducers = 2, kFirstWidener = kLoaderWarp + 4;
   static constexpr int kQueuedTiles = 2;
+  // As many as the ring leaves room for.
+  static constexpr int kStagedLoads = Config::kWidens ? 0 : 6;
 
  public:
   static constexpr int kThreads = Config::kThreads;
@@ -36,6 +38,7 @@ class Kernel {
     Stage<Config> stages[Config::kStages];
     RowStore::Staging staging[Config::kMathWarps];
     NarrowWeights<Config> narrow;
+    [[no_unique_address]] StagedLoads<kReducers, kStagedLoads> loads;
     typename Loop::State loop;
     hw::Barrier tile_stored[kQueuedTiles], tile_announced[kQueuedTiles];
   };
@@ -49,11 +52,12 @@ class Kernel {
   DEVICE void run() {
     if (hw::thread_idx() == 0) init_barriers();
     if (params_.scaling != Scaling::kNever) ScaleSource<Config>::set_to_one(shared_.loop.scales);
+    if (params_.has_peers()) zero_counters();
     kClusterSize > 1 ? hw::sync_cluster() : hw::sync_block();
     if (warp_ < Config::kMathWarps) {
       Config::become_math_warpgroup();
       multiply_tiles();
-      reduce();
+      reduce<0>(nullptr);
       leave_together();
     } else {
       Config::become_support_warpgroup();
@@ -65,13 +69,20 @@ class Kernel {
   DEVICE void support() {
     if (warp_ == kLoaderWarp) return load_tiles();
     if (warp_ == kAnnouncerWarp) return announce_tiles();
-    if (warp_ < kFirstWidener) return reduce();
+    if (warp_ < kFirstWidener) {
+      return reduce<kStagedLoads>(shared_.loads.of(warp_ - kAnnouncerWarp - 1));
+    }
     if constexpr (Config::kWidens) widen_tiles();
   }
 
   // A block's barriers must outlast the other block's arrivals on them.
   DEVICE void leave_together() {
     if constexpr (kClusterSize > 1) hw::sync_cluster();
+  }
+
+  DEVICE void zero_counters() {
+    if (hw::block_idx() == 0 && hw::thread_idx() == 0) hw::store(params_.counters, Counters{});
+    hw::sync_grid();
   }
 
   DEVICE void init_barriers() {
@@ -161,7 +172,7 @@ class Kernel {
         hw::tma_load(shared_.narrow.bytes[idx] + offset / 16, params_.w_map, origin,
                      shared_.narrow.landed[idx]);
       } else if constexpr (kClusterSize > 1) {
-        hw::tma_multicast(staged, params_.w_map, origin, filled, kClusterSize);
+        hw::tma_multicast(staged, params_.w_map, origin, filled, Config::kWholeCluster);
       } else {
         hw::tma_load(staged, params_.w_map, origin, filled);
       }
@@ -198,8 +209,10 @@ class Kernel {
     });
   }
 
-  DEVICE void reduce() {
-    if (params_.has_peers()) Reducer<Config>(params_).run(kReducers * hw::block_count());
+  template <int kStaged>
+  DEVICE void reduce(StagedLoad* staged) {
+    if (!params_.has_peers()) return;
+    Reducer<Config, kStaged>(params_, staged).run(kReducers * hw::block_count());
   }
 
   const Params& params_;

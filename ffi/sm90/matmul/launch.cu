@@ -90,9 +90,14 @@ void use_workspace(Params& params, const TileShape& config, const PeerRank& peer
   require(problem.m <= max_rows && problem.n <= columns,
           "the workspace is too small for this call");
   params.ownership = plan_ownership(params, config.rows * config.cluster_size, peer.peers);
-  params.target = params.exchange.rows;
-  params.target_dtype = problem.wire_dtype;
   params.peers = peer.peers;
+  const int64_t bytes = int64_t{problem.m} * problem.n * bytes_of(problem.wire_dtype);
+  uint8_t* rows = params.exchange.rows;
+  for (int rank = 0; rank < num_ranks; ++rank) {
+    params.partials[rank] = params.pushes() ? rows + rank * bytes : peer.peers.on(rank, rows);
+  }
+  params.target = params.partials[peer.peers.rank];
+  params.target_dtype = problem.wire_dtype;
   params.peers.signature =
       call_signature({problem.m, problem.k, problem.n, int(problem.x.dtype), int(problem.w.dtype),
                       int(problem.wire_dtype), problem.scatter_run, config.rows, config.columns,
@@ -141,7 +146,7 @@ void launch(hw::Stream& stream, const Variant& variant, const Problem& problem, 
   params.num_steps = ceil_div(problem.k, step_depth(problem));
   params.x_steps = scale_steps(params, problem.x);
   params.w_steps = scale_steps(params, problem.w);
-  params.target = problem.out;
+  params.target = static_cast<uint8_t*>(problem.out);
   params.target_dtype = problem.out_dtype;
 
   map_operands(params, config);
@@ -152,7 +157,6 @@ void launch(hw::Stream& stream, const Variant& variant, const Problem& problem, 
     // Blocks that get no tile still help to sum.
     use_workspace(params, config, *peer);
     params.counters = reinterpret_cast<Counters*>(scratch.data);
-    hw::zero(stream, params.counters, sizeof(Counters));
   } else {
     blocks = std::min(blocks, params.tiles.size() * config.cluster_size);
   }

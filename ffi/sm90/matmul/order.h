@@ -9,8 +9,6 @@ namespace megamoe::matmul {
 
 // The rows of a band by default. A wave of large tiles is then about square.
 inline constexpr int kBandRows = 2048;
-// Up to this many rows from all ranks together, reading them all beats a second exchange.
-inline constexpr int kOneShotRows = 128;
 // Pieces are one row high until there are about as many as a GPU has warps to sum them.
 inline constexpr int kManyPieces = 1024, kMaxPieceRows = 4;
 

@@ -1,6 +1,8 @@
 // What the launch plan tells the matmul kernel.
 #pragma once
 
+#include <algorithm>
+
 #include "common/arithmetic.h"
 #include "gpu/arena.h"
 #include "gpu/peers.h"
@@ -13,6 +15,9 @@ namespace megamoe::matmul {
 inline constexpr int kBoxLines = 64;
 // A warp sums 8 columns in each lane.
 inline constexpr int kLaneColumns = 8, kPieceColumns = kLaneColumns * hw::kWarpSize;
+
+// Up to this many rows from all ranks together, sending them all to every rank beats two exchanges.
+inline constexpr int kOneShotRows = 128;
 
 // When products leave the tensor cores' accumulator to be scaled.
 enum class Scaling {
@@ -43,8 +48,8 @@ struct Raster {
   }
 };
 
-// In scratch. They start at zero.
-struct Counters {
+// In scratch. The kernel begins by zeroing them.
+struct alignas(16) Counters {
   Meeting meeting;
   uint32_t pieces_taken;
 };
@@ -53,14 +58,17 @@ struct Counters {
 struct Exchange {
   uint32_t* tile_flags;   // [tiles, ranks]: that rank's partial tile is in its workspace.
   uint32_t* piece_flags;  // [pieces, ranks]: that rank has written its sum here.
-  uint8_t* rows;          // [m, n] in the wire dtype: this rank's partial result, then the sums.
+  // [m, n] in the wire dtype: this rank's partial result, then the sums. In a one-shot all-reduce,
+  // [ranks, m, n]: every rank's partial result.
+  uint8_t* rows;
 
   static Exchange in_workspace(Arena& arena, int num_ranks, int64_t max_rows, int64_t columns) {
     const int64_t tiles = ceil_div(max_rows, kBoxLines) * ceil_div(columns, kBoxLines);
+    const int64_t one_shot_rows = std::min<int64_t>(num_ranks * max_rows, kOneShotRows);
     arena.take<PeerHeader>(1);
     return {arena.take<uint32_t>(tiles * num_ranks),
             arena.take<uint32_t>((max_rows + num_ranks) * ceil_div(columns, kPieceColumns)),
-            arena.take<uint8_t>(max_rows * columns * sizeof(float))};
+            arena.take<uint8_t>(std::max(max_rows, one_shot_rows) * columns * sizeof(float))};
   }
 };
 
@@ -68,7 +76,7 @@ struct Exchange {
 // pieces of `piece_rows` x kPieceColumns.
 struct Ownership {
   enum Kind {
-    kOneShot,  // Every rank sums every row.
+    kOneShot,  // Every rank is sent every row, and sums them all.
     kTwoShot,  // Owners send their sums to all ranks.
     kScatter,  // Owners keep their sums.
   };
@@ -97,17 +105,19 @@ struct Params {
   Scaling scaling;
   int num_steps;
   ScaleSteps x_steps, w_steps;
-  Raster tiles;    // Of whole clusters.
-  int interleave;  // The owners whose row tiles take turns, or 1.
-  void* target;    // Where tiles go: the result, or this rank's workspace.
+  Raster tiles;     // Of whole clusters.
+  int interleave;   // The owners whose row tiles take turns, or 1.
+  uint8_t* target;  // Where tiles go: the result, or this rank's workspace and, if it pushes, all.
   Dtype target_dtype;
 
   Peers peers;
   Counters* counters;
   Exchange exchange;
   Ownership ownership;
+  uint8_t* partials[kMaxRanks];  // Where this rank finds each rank's partial result.
 
   constexpr bool has_peers() const { return peers.size > 0; }
+  constexpr bool pushes() const { return has_peers() && ownership.kind == Ownership::kOneShot; }
 };
 
 }  // namespace megamoe::matmul

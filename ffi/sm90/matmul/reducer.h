@@ -1,7 +1,7 @@
 // Sums the ranks' partial results, a piece at a time. docs/matmul.md has the protocol.
 //
 // Partial tiles stay in the workspace of the rank that made them, so no math warp waits for NVLink.
-// The owner of a row reads it from every rank, in rank order.
+// The owner of a row reads it from every rank, in rank order. Only a few rows are pushed instead.
 #pragma once
 
 #include "gpu/elements.h"
@@ -20,8 +20,8 @@ DEVICE uint32_t current_round(const Peers& peers) {
   return hw::load(&peers.header(peers.rank)->rounds_done);
 }
 
-// Raises this rank's entry of `flags` on every rank. It releases what the whole warp has written
-// or acquired, so the lanes must have synchronised since.
+// Raises this rank's entry of `flags` on every rank. Each lane releases what it has written or
+// acquired, so all must know of what the flags announce.
 DEVICE void raise_everywhere(const Peers& peers, uint32_t* flags, uint32_t round) {
 #pragma unroll 1
   for (int peer = hw::lane_idx(); peer < peers.size; peer += hw::kWarpSize) {
@@ -29,11 +29,25 @@ DEVICE void raise_everywhere(const Peers& peers, uint32_t* flags, uint32_t round
   }
 }
 
+// Room in shared memory for one more load of a warp to be in flight, beyond those in registers.
+using StagedLoad = hw::InShared<hw::Vector<uint32_t, 4>>[hw::kWarpSize];
+
+template <int kWarps, int kLoads>
+struct StagedLoads {
+  StagedLoad loads[kWarps][kLoads];
+  DEVICE StagedLoad* of(int warp) { return loads[warp]; }
+};
+
+template <int kWarps>
+struct StagedLoads<kWarps, 0> {
+  DEVICE StagedLoad* of(int) { return nullptr; }
+};
+
 // For any warp. Pieces go by ticket, so the math warps can join in when their tiles are done.
-template <class Config>
+template <class Config, int kStagedLoads>
 class Reducer {
  public:
-  DEVICE explicit Reducer(const Params& params) : params_(params) {}
+  DEVICE Reducer(const Params& params, StagedLoad* staged) : params_(params), staged_(staged) {}
 
   // Sums are collected `lag` tickets after they were made, by when they have arrived. A wait for
   // one cannot deadlock: on its owner, only waits for earlier pieces come before it.
@@ -160,7 +174,7 @@ class Reducer {
     };
     with_wide_float(params_.problem.wire_dtype, [&](auto type) {
       using Wire = Packed<decltype(type)::value, kLaneColumns>;
-      constexpr int kInFlight = 4 / Wire::kVectors;
+      constexpr int kInFlight = 4 / Wire::kVectors, kStaged = kStagedLoads / Wire::kVectors;
       Values sums = {};
 #pragma unroll 1
       for (Term term = {piece.first, first_rank}; term.row < piece.end;) {
@@ -169,24 +183,52 @@ class Reducer {
 #pragma unroll
         for (Wire& part : parts) {
           if (arrived && ahead.row < piece.end) {
-            part.load(rows_on(ahead.rank), element(row_of(ahead.row), piece.column));
+            part.load(params_.partials[ahead.rank], element(row_of(ahead.row), piece.column));
           }
           ahead = after(ahead);
         }
+        if constexpr (kStaged > 0) {
 #pragma unroll 1
-        for (int left = kInFlight; left > 0 && term.row < piece.end; --left, term = after(term)) {
+          for (int i = 0; i < kStaged && arrived && ahead.row < piece.end;
+               ++i, ahead = after(ahead)) {
+            stage<Wire>(i, params_.partials[ahead.rank], element(row_of(ahead.row), piece.column));
+          }
+          hw::wait_for_copies();
+        }
+#pragma unroll 1
+        for (int i = 0; i < kInFlight + kStaged && term.row < piece.end; ++i, term = after(term)) {
           if (term.rank == first_rank) fill(sums, arrived ? -0.0f : NAN);
           add(sums, parts[0]);
 #pragma unroll
-          for (int i = 1; i < kInFlight; ++i) parts[i - 1] = parts[i];
+          for (int j = 1; j < kInFlight; ++j) parts[j - 1] = parts[j];
+          if (i < kStaged) parts[kInFlight - 1] = staged<Wire>(i);
           if (term.rank + 1 < end_rank) continue;
           const Wire rounded = Wire::from(sums);
 #pragma unroll
-          for (int i = 0; i < kLaneColumns; ++i) sums[i] = rounded[i];
+          for (int j = 0; j < kLaneColumns; ++j) sums[j] = rounded[j];
           done(sums, term.row);
         }
       }
     });
+  }
+
+  template <class Wire>
+  DEVICE void stage(int idx, const uint8_t* rows, int64_t element) const {
+    const uint8_t* first = rows + element * (sizeof(Wire) / kLaneColumns);
+#pragma unroll
+    for (int i = 0; i < Wire::kVectors; ++i) {
+      hw::copy_async<16>(&staged_[idx * Wire::kVectors + i][hw::lane_idx()], first + 16 * i);
+    }
+  }
+
+  template <class Wire>
+  DEVICE Wire staged(int idx) const {
+    Wire wire;
+#pragma unroll
+    for (int i = 0; i < Wire::kVectors; ++i) {
+      wire.vectors[i] = staged_[idx * Wire::kVectors + i][hw::lane_idx()];
+    }
+    return wire;
   }
 
   // A sum replaces the partial results that went into it, which no other rank reads.
@@ -194,7 +236,8 @@ class Reducer {
     with_wide_float(params_.problem.wire_dtype, [&](auto type) {
       const auto packed = Packed<decltype(type)::value, kLaneColumns>::from(sums);
 #pragma unroll 1
-      for (int rank = 0; rank < params_.peers.size; ++rank) packed.store(rows_on(rank), element);
+      for (int rank = 0; rank < params_.peers.size; ++rank)
+        packed.store(params_.partials[rank], element);
     });
   }
 
@@ -211,8 +254,6 @@ class Reducer {
       Packed<decltype(type)::value, kLaneColumns>::from(sums).store(problem.out, out_element);
     });
   }
-
-  DEVICE uint8_t* rows_on(int rank) const { return params_.peers.on(rank, params_.exchange.rows); }
 
   static DEVICE void fill(Values& sums, float value) {
 #pragma unroll
@@ -233,6 +274,7 @@ class Reducer {
   }
 
   const Params& params_;
+  StagedLoad* staged_;
   uint32_t round_ = 0;
 };
 

@@ -1,6 +1,6 @@
 // The whole expert layer in one persistent launch. docs/architecture.md draws it.
 //
-// All warps publish the tokens and sort the slots. Then they take their roles:
+// All warps publish the tokens and route the slots. Then they take their roles:
 //   math warpgroups   multiply tiles and run their epilogues; at the end they combine
 //   loader            takes tickets, waits for each tile's rows, and feeds the main loop
 //   announcer         tells other blocks of finished tiles, so that no math warp stalls on a fence
@@ -14,6 +14,7 @@
 #include "sm90/moe/launch.h"
 #include "sm90/moe/row_epilogue.h"
 #include "sm90/moe/transposing_epilogue.h"
+#include "sm90/products/with_head_start.h"
 
 namespace megamoe::moe {
 
@@ -30,6 +31,8 @@ class Kernel {
   static constexpr int kAnnouncerWarp = kLoaderWarp + 1;
   static constexpr int kFirstDispatcher = kLoaderWarp + 2, kDispatchers = 2;
   static constexpr int kQueuedTiles = 4;
+  static constexpr bool kStaggers = Format::kShape.staggers;
+  static constexpr int kPrefetchedBytes = 256 << 10;  // For all blocks, most of L2.
 
  public:
   static constexpr int kThreads = Config::kThreads;
@@ -45,6 +48,7 @@ class Kernel {
     // A tile goes from the loader to the math warps to the announcer, which frees its place.
     hw::InShared<Tile> tiles[kQueuedTiles];
     hw::Barrier tile_posted[kQueuedTiles], tile_stored[kQueuedTiles], tile_announced[kQueuedTiles];
+    hw::Barrier head_start_taken[kQueuedTiles];
   };
 
   static DEVICE void run(const Params& params, Shared& shared) { Kernel(params, shared).run(); }
@@ -55,15 +59,16 @@ class Kernel {
 
   DEVICE void run() {
     if (hw::thread_idx() == 0) init_barriers();
-    const bool opened = prepare();
+    // The vote tells the compiler that no warp diverges on it, so all below has uniform registers.
+    const bool opened = hw::all_lanes(prepare());
     if (warp_ < Config::kMathWarps) {
       Config::become_math_warpgroup();
       if (opened) multiply_tiles();
       const bool succeeded = opened && close();
       timeline_.begin(kCombine);
       with_result_dtype<kRowForm>(params_, [&](auto type) {
-        combine<decltype(type)::value>(params_, Worker::of_threads(Config::kMathThreads),
-                                       succeeded);
+        combine<decltype(type)::value>(params_, shared_.tables,
+                                       Worker::of_threads(Config::kMathThreads), succeeded);
       });
     } else {
       Config::become_support_warpgroup();
@@ -80,6 +85,7 @@ class Kernel {
       hw::init(shared_.tile_posted[i], 1);
       hw::init(shared_.tile_stored[i], Config::kMathWarps);
       hw::init(shared_.tile_announced[i], 1);
+      if constexpr (kStaggers) hw::init(shared_.head_start_taken[i], 4);
     }
     hw::fence_barrier_init();
   }
@@ -90,18 +96,28 @@ class Kernel {
     const Team everyone = {0, kThreads};
     Counters* counters = params_.buffers.counters;
     timeline_.begin(kPublish);
+    zero_counters(params_.buffers, Worker::of_threads(kThreads));
     publish_tokens<kRowForm>(params_, Worker::of_threads(kThreads));
-    if (params_.has_peers()) {
-      publish_ids(params_, Worker::of_threads(kThreads));
+    if (params_.has_peers()) publish_ids(params_, Worker::of_threads(kThreads));
+    // The grid's own barrier must come before any counter is used. A small call needs no other.
+    const bool counts_early = params_.has_peers() || params_.routing == Routing::kSortedTogether;
+    if (counts_early) {
       timeline_.begin(kMeet);
-      if (!meet_ranks(everyone, params_.peers, kOpening, &counters->meetings[kOpening]))
-        return false;
+      hw::sync_grid();
+    }
+    if (params_.has_peers() &&
+        !meet_ranks(everyone, params_.peers, kOpening, &counters->meetings[kOpening])) {
+      return false;
     }
     timeline_.begin(kRoute);
     Router<kThreads, Config::kClusterRows, kRowForm>(params_, shared_.tables).run();
     if (warp_ == kLoaderWarp) prefetch_first_weights();
     timeline_.begin(kMeet);
-    meet_blocks(everyone, &counters->blocks_routed);
+    if (counts_early) {
+      meet_blocks(everyone, &counters->blocks_routed);
+    } else {
+      hw::sync_grid();
+    }
     if constexpr (kClusterSize > 1) hw::sync_cluster();
     return true;
   }
@@ -116,15 +132,15 @@ class Kernel {
     return true;
   }
 
+  DEVICE int num_routes() const {
+    return params_.sorts() ? int(shared_.tables.first_route[params_.num_all_experts()]) : 0;
+  }
+
   // Math warps have nothing to multiply until the first rows are in the pool, so they fetch those.
-  // The pool holds that many at once, so they never wait for a tile.
-  DEVICE int num_routes() const { return shared_.tables.first_route[params_.num_all_experts()]; }
   DEVICE int num_first_rows() const {
-    const MoeShape& shape = params_.problem.shape;
-    const int own = shared_.tables.first_route[shape.num_shared] + shape.num_tokens * shape.top_k;
+    const int needed = params_.sorts() ? schedule().first_route_of(params_.first_row_tiles) : 0;
     const int two_each = 2 * Config::kMathWarps * hw::block_count();
-    const int most = two_each < own ? two_each : own;
-    return most < num_routes() ? most : num_routes();
+    return needed < two_each ? needed : two_each;
   }
 
   DEVICE void dispatch(int begin, int end, int batch, int warp, int warps) {
@@ -147,10 +163,13 @@ class Kernel {
       hw::wait(shared_.tile_posted[queue.idx], queue.filled());
       const Tile& tile = shared_.tiles[queue.idx];
       const bool last = tile.kind == Tile::kNone;
+      if (kStaggers && warp_ >= 4 && !last) {
+        hw::wait(shared_.head_start_taken[queue.idx], queue.filled());
+      }
       if (Epilogue::has_work(tile, warp_)) {
-        multiply_tile(loop, tile);
+        multiply_tile(loop, tile, shared_.head_start_taken[queue.idx]);
       } else {
-        loop.skip(num_passes(tile) * tile.num_steps);
+        loop.skip(tile.num_steps);
       }
       hw::sync_warp();
       if (hw::lane_idx() == 0) hw::arrive(shared_.tile_stored[queue.idx]);
@@ -158,23 +177,23 @@ class Kernel {
     }
   }
 
-  static DEVICE int num_passes(const Tile& tile) {
-    return tile.kind == Tile::kGateUp ? Format::kGateUpPasses : 1;
-  }
-
-  DEVICE void multiply_tile(Loop& loop, const Tile& tile) {
+  DEVICE void multiply_tile(Loop& loop, const Tile& tile, hw::Barrier& head_start_taken) {
     Epilogue epilogue(params_, tile, shared_.staging, warp_);
-#pragma unroll
-    for (int pass = 0; pass < Format::kGateUpPasses; ++pass) {
-      timeline_.begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
-      typename Config::Totals totals;
-      Format::with_product(params_, tile, [&](auto product) {
+    timeline_.begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
+    typename Config::Totals totals;
+    Format::with_product(params_, tile, [&](auto product) {
+      if constexpr (kStaggers) {
+        const int steps = tile.num_steps < kHeadStartSteps ? tile.num_steps : kHeadStartSteps;
+        const WithHeadStart<decltype(product)> led = {product, head_start_taken,
+                                                      warp_ < 4 ? steps : 0};
+        loop.multiply(led, totals, tile.num_steps, warp_);
+      } else {
         loop.multiply(product, totals, tile.num_steps, warp_);
-      });
-      timeline_.begin(kEpilogue, tile.row_tile);
-      if (pass == 0 && tile.kind == Tile::kDown) return epilogue.finish_down(totals);
-      epilogue.finish_gate_up(totals, pass);
-    }
+      }
+    });
+    timeline_.begin(kEpilogue, tile.row_tile);
+    if (tile.kind == Tile::kDown) return epilogue.finish_down(totals);
+    epilogue.finish_gate_up(totals);
   }
 
   DEVICE Schedule<Format> schedule() const { return {params_, shared_.tables}; }
@@ -186,11 +205,10 @@ class Kernel {
   DEVICE void prefetch_first_weights() {
     const Tile tile = schedule().tile(first_ticket(), layer());
     if (tile.kind == Tile::kNone || !hw::elect_one()) return;
-    const TileOperands<Format> operands(params_, tile, 0);
+    constexpr int kSteps = kPrefetchedBytes / (Config::kColumns * Format::kWeightBytes);
+    const TileOperands<Format> operands(params_, tile);
 #pragma unroll 1
-    for (int step = 0; step < Config::kStages && step < tile.num_steps; ++step) {
-      operands.prefetch(step);
-    }
+    for (int step = 0; step < kSteps && step < tile.num_steps; ++step) operands.prefetch(step);
   }
 
   DEVICE void load_tiles() {
@@ -209,12 +227,12 @@ class Kernel {
       if (tile.kind == Tile::kNone) return hw::wait_for_copies();
       wait_for_rows(tile);
       timeline_.begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
-      for (int pass = 0; pass < num_passes(tile); ++pass) load_pass(loop, tile, pass);
+      load_tile(loop, tile);
     }
   }
 
-  DEVICE void load_pass(Loop& loop, const Tile& tile, int pass) {
-    const TileOperands<Format> operands(params_, tile, pass);
+  DEVICE void load_tile(Loop& loop, const Tile& tile) {
+    const TileOperands<Format> operands(params_, tile);
     loop.load(tile.num_steps, Format::scales_of(operands),
               [&](int step, int idx, hw::Barrier& filled) {
                 operands.load(step, shared_.stages[idx], filled);
@@ -230,10 +248,10 @@ class Kernel {
   }
 
   DEVICE void wait_for_rows(const Tile& tile) {
-    if (tile.kind == Tile::kGateUp) {
-      wait_for_count(params_.buffers.rows_arrived + tile.row_tile, tile.tile_rows);
-    } else {
+    if (tile.kind == Tile::kDown) {
       wait_for_gate_up(tile.row_tile);
+    } else if (params_.sorts()) {
+      wait_for_count(params_.buffers.rows_arrived + tile.row_tile, tile.tile_rows);
     }
     // Other blocks wrote these rows with ordinary stores, and TMA is about to read them.
     hw::fence_proxy_global();

@@ -8,22 +8,58 @@ namespace {
 
 // Keeps every 32-bit index of a launch far from overflow.
 constexpr int64_t kMaxIndex = int64_t{1} << 30;
-constexpr int kDefaultBand = 8, kMaxBand = 64, kMaxLead = 1024;
+constexpr int kDefaultBand = 8, kMaxBand = 64, kMaxLead = 1024, kMaxWindow = 1 << 16;
+// Scratch is sized without a device.
+constexpr int kUsualBlocks = 132;
+// With more tokens, the results that no slot asks for cost more than sorting does.
+constexpr int kMostUnsortedTokens = 8;
+// With more slots, one more barrier costs less than each block's counting them all.
+constexpr int kMostSlotsCountedAlone = 1 << 14;
+
+Routing routing_for(const MoeShape& shape, int num_peers, std::string_view name) {
+  if (name == "sorted") return Routing::kSorted;
+  if (name == "sorted_together") return Routing::kSortedTogether;
+  if (name == "unsorted") {
+    require(!num_peers && shape.num_tokens <= kFewRows, "unsorted routing takes up to ", kFewRows,
+            " tokens, and no workspace");
+    return Routing::kUnsorted;
+  }
+  require(name == "auto", "it has no routing '", name, "'");
+  if (!num_peers && shape.num_tokens <= kMostUnsortedTokens) return Routing::kUnsorted;
+  const int64_t slots = int64_t{std::max(num_peers, 1)} * shape.num_tokens * shape.top_k;
+  return slots <= kMostSlotsCountedAlone ? Routing::kSorted : Routing::kSortedTogether;
+}
+
+// The row tiles whose gate-and-up tiles are enough for all the blocks.
+int row_tiles_in_flight(const Variant& variant, const MoeShape& shape, int blocks) {
+  const int column_tiles = ceil_div(shape.intermediate, variant.gate_up_columns);
+  return ceil_div(blocks / variant.config.cluster_size, column_tiles);
+}
+
+Sizing sizing_for(const Variant& variant, const MoeShape& shape, int num_peers,
+                  const Tuning& tuning) {
+  require(tuning.band <= kMaxBand && tuning.lead <= kMaxLead && tuning.window <= kMaxWindow,
+          "band is at most ", kMaxBand, ", lead at most ", kMaxLead, " and window at most ",
+          kMaxWindow);
+  const int band = tuning.band > 0 ? tuning.band : kDefaultBand;
+  // Loaders are a tile ahead of the math. Beyond them lie a band that is being copied, and slack.
+  const int usual_window = 2 * row_tiles_in_flight(variant, shape, kUsualBlocks) + 2 * band;
+  return {.form = variant.row_form,
+          .routing = routing_for(shape, num_peers, tuning.routing),
+          .num_peers = num_peers,
+          .tile_rows = variant.config.rows * variant.config.cluster_size,
+          .band = band,
+          .window = tuning.window > 0 ? int(tuning.window) * band : usual_window,
+          .splits_blocks = variant.row_form.scaled && variant.gate_up_columns < kScaleBlock};
+}
 
 // How one call is cut into launches that take turns in the same scratch.
 struct Plan {
-  RowForm row_form;
-  int tile_rows, num_peers, band;
+  Sizing sizing;
   MoeShape chunk;
 
   Plan(const Variant& variant, const MoeShape& shape, int num_peers, const Tuning& tuning)
-      : row_form(variant.row_form),
-        tile_rows(variant.config.rows * variant.config.cluster_size),
-        num_peers(num_peers),
-        band(tuning.band > 0 ? tuning.band : kDefaultBand),
-        chunk(shape) {
-    require(tuning.band <= kMaxBand && tuning.lead <= kMaxLead, "band is at most ", kMaxBand,
-            " and lead at most ", kMaxLead);
+      : sizing(sizing_for(variant, shape, num_peers, tuning)), chunk(shape) {
     // Ranks of a workspace exchange all their tokens at once, so they take no chunks. Others take
     // even ones, in multiples of 16 tokens so that every operand stays aligned.
     for (int chunks = 2; !num_peers && chunk.num_tokens > 16; chunks += 1 + chunks / 16) {
@@ -34,29 +70,31 @@ struct Plan {
   }
 
   bool indexable() const {
-    const int64_t rows = RowCounts(chunk, num_peers, tile_rows, band).rows();
+    const int64_t rows = RowCounts(chunk, sizing).rows();
     const int widths = chunk.hidden + std::max(chunk.intermediate, chunk.shared_intermediate);
-    const int64_t tickets = rows / tile_rows * ceil_div(widths, kWidthMultiple);
+    const int64_t tickets = rows / sizing.tile_rows * ceil_div(widths, kWidthMultiple);
     return std::max({rows, tickets, int64_t{chunk.num_tokens} * chunk.hidden / 16}) <= kMaxIndex;
-  }
-
-  Buffers buffers_in(Arena& arena) const {
-    return Buffers::in(arena, chunk, row_form, num_peers, tile_rows, band);
   }
 
   int64_t scratch_bytes() const {
     Arena arena(nullptr);
-    buffers_in(arena);
+    Buffers::in(arena, chunk, sizing);
     return arena.bytes();
   }
 };
 
-// Far enough ahead that a band's gate-and-up tiles have finished when its down tiles are taken.
+// Far enough ahead that a band's gate-and-up tiles have finished when its first down tile is taken.
 // Small tiles leave so few rows to keep in L2 that all of gate-and-up may as well go first.
 int default_lead(const Variant& variant, const Plan& plan, int blocks) {
-  const int band_tiles = plan.band * ceil_div(plan.chunk.intermediate, variant.gate_up_columns);
-  const int clusters = blocks / variant.config.cluster_size;
-  return variant.config.rows <= 64 ? kMaxLead : ceil_div(3 * clusters, 2 * band_tiles);
+  const int in_flight = row_tiles_in_flight(variant, plan.chunk, blocks);
+  return variant.config.rows <= 64 ? kMaxLead : 1 + ceil_div(3 * in_flight, 4 * plan.sizing.band);
+}
+
+// Whole bands, since each block's first tile may be any of a band's.
+int first_row_tiles(const Variant& variant, const Plan& plan, int blocks) {
+  const int band = plan.sizing.band, in_flight = row_tiles_in_flight(variant, plan.chunk, blocks);
+  const int in_pool = RowCounts(plan.chunk, plan.sizing).pool_rows / plan.sizing.tile_rows;
+  return std::min(std::max(in_flight / band, 1) * band, in_pool);
 }
 
 MoeProblem chunk_of(MoeProblem problem, int64_t first, int count) {
@@ -73,9 +111,12 @@ MoeProblem chunk_of(MoeProblem problem, int64_t first, int count) {
   return problem;
 }
 
-hw::TensorMap map_rows(const TiledRows& rows, const Variant& variant) {
-  return hw::make_tensor_map({rows.codes, 1, uint64_t(rows.capacity), uint64_t(rows.row_bytes),
-                              uint32_t(variant.config.rows)});
+RowMaps map_rows(const TiledRows& rows, const Variant& variant) {
+  const auto in_boxes_of = [&](uint32_t box_rows) {
+    return hw::make_tensor_map(
+        {rows.codes, 1, uint64_t(rows.capacity), uint64_t(rows.row_bytes), box_rows});
+  };
+  return {in_boxes_of(variant.config.rows), in_boxes_of(kFewRows)};
 }
 
 // Each expert is a matrix of its own, so a box past its edge reads zeros and not the next expert.
@@ -90,7 +131,7 @@ hw::TensorMap map_weights(const Weights& weights, uint64_t matrices, const Varia
 }
 
 void map_operands(Params& params, const Variant& variant) {
-  params.pool_map = map_rows(params.buffers.pool, variant);
+  params.pool_maps = map_rows(params.buffers.pool, variant);
   for (int idx : {kShared, kRouted}) {
     const ExpertStack& stack = params.stack(idx);
     if (stack.num_experts == 0) continue;
@@ -161,19 +202,20 @@ void launch(hw::Stream& stream, const Variant& variant, const MoeProblem& proble
   Arena arena(scratch.data);
   Params params = {};
   params.problem = problem;
-  params.buffers = plan.buffers_in(arena);
+  params.buffers = Buffers::in(arena, plan.chunk, plan.sizing);
   scratch.require_at_least(arena.bytes());
   if (peer) use_workspace(params, *peer);
   map_operands(params, variant);
   params.timeline = timeline;
-  params.band = plan.band;
+  params.routing = plan.sizing.routing;
+  params.band = plan.sizing.band;
+  params.first_row_tiles = first_row_tiles(variant, plan, blocks);
   params.lead = tuning.lead < 0 ? default_lead(variant, plan, blocks) : tuning.lead;
-  params.reads_x_in_place =
-      problem.x_dtype == problem.format.rows && !variant.row_form.permuted && !peer;
+  params.reads_x_in_place = problem.x_dtype == problem.format.rows && !variant.row_form.permuted &&
+                            !peer && params.sorts();
 
   for (int first = 0; first < problem.shape.num_tokens; first += plan.chunk.num_tokens) {
     params.problem = chunk_of(problem, first, plan.chunk.num_tokens);
-    hw::zero(stream, params.buffers.counters, params.buffers.counter_bytes);
     variant.launch(stream, blocks, params);
   }
 }

@@ -12,7 +12,8 @@ namespace megamoe::moe {
 
 // As in jax_megamoe/runtime/tuning.py.
 struct Tuning {
-  int64_t scratch_budget, band, lead;
+  int64_t scratch_budget, band, lead, window;
+  std::string_view routing;
 };
 
 // One compiled kernel. Its fields are those of its Format: see tiling.h.

@@ -13,12 +13,18 @@ inline constexpr int kSquareBox = 64;
 // The named barrier on which the math warps wait for each other.
 inline constexpr int kMathBarrier = 1;
 
+// With boxes of a whole tile, and of kFewRows.
+struct RowMaps {
+  hw::TensorMap whole, few;
+};
+
 struct StackMaps {
-  hw::TensorMap gate, up, down, intermediates;
+  hw::TensorMap gate, up, down;
+  RowMaps intermediates;
 };
 
 struct Params : Layer {
-  hw::TensorMap pool_map;
+  RowMaps pool_maps;
   StackMaps maps[2];
   TimelineBuffer timeline;
 };

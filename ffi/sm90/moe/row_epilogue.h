@@ -29,7 +29,7 @@ class RowEpilogue {
 
   DEVICE void finish_down(Totals& totals) {
     if (first_row_ >= tile_.rows) return;
-    add_biases(totals, 0);
+    add_biases(totals);
     RowStore rows(staging_, own_row_);
     with_result_dtype<kForm>(layer_, [&](auto type) {
 #pragma unroll
@@ -40,25 +40,22 @@ class RowEpilogue {
     });
   }
 
-  DEVICE void finish_gate_up(Totals& totals, int pass) {
+  DEVICE void finish_gate_up(Totals& totals) {
     if (first_row_ >= tile_.rows) return;
-    add_biases(totals, pass);
+    add_biases(totals);
     activate(totals[0], totals[1], layer_.problem.activation);
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) intermediates_[pass * kValues + i] = totals[0][i];
-    if (pass < Format::kGateUpPasses - 1) return;
-
-    if constexpr (kForm.scaled) divide_by_scales();
-    RowStore rows(staging_, own_row_);
-    const int columns = layer_.stack(tile_.stack).intermediate - tile_.first_column;
-    with_row_dtype<kForm>(layer_, [&](auto type) {
-      rows.store<decltype(type)::value>(intermediates_, tile_.first_column, columns);
-    });
+    if constexpr (Format::kSplitsBlocks) {
+      float block[2 * kValues];
+      if (!join_halves(totals[0], block)) return;
+      store_intermediates(block, tile_.first_column / kScaleBlock * kScaleBlock);
+    } else {
+      store_intermediates(totals[0], tile_.first_column);
+    }
   }
 
  private:
-  DEVICE void add_biases(Totals& totals, int pass) const {
-    for_each_bias<Format>(layer_, tile_, pass, [&](int half, const float* biases, int columns) {
+  DEVICE void add_biases(Totals& totals) const {
+    for_each_bias<Format>(layer_, tile_, [&](int half, const float* biases, int columns) {
 #pragma unroll
       for (int pair = 0; pair < kValues / 4; ++pair) {
         if (8 * pair >= columns) continue;
@@ -71,12 +68,64 @@ class RowEpilogue {
     });
   }
 
-  // The tile's columns are one scale block of each row.
-  DEVICE void divide_by_scales() {
+  // A block's scale needs both of its halves. Each tile leaves its own in memory, and the warp that
+  // finishes second takes the whole block, so neither waits. False for the first.
+  DEVICE bool join_halves(const float (&own)[kValues], float (&block)[2 * kValues]) const {
+    static_assert(2 * Format::kHalfColumns == kScaleBlock && BlockHalves::kRows == kWarpRows);
+    using Four = hw::Vector<float, 4>;
+    const BlockHalves& halves = layer_.buffers.halves;
+    const int64_t rows_before = int64_t{tile_.row_tile} * Format::kRows + first_row_;
+    const int64_t pair = rows_before / kWarpRows * halves.blocks + tile_.first_column / kScaleBlock;
+    Four* fours = reinterpret_cast<Four*>(halves.values + pair * kWarpRows * kScaleBlock);
+    const auto place = [&](int side, int i) {
+      return fours + (side * kValues + i) / 4 * hw::kWarpSize + hw::lane_idx();
+    };
+    const int side = tile_.first_column / Format::kHalfColumns % 2;
+    const bool has_other = (tile_.first_column ^ Format::kHalfColumns) < intermediate();
+    if (has_other) {
+#pragma unroll
+      for (int i = 0; i < kValues; i += 4) {
+        hw::store(place(side, i), Four{own[i], own[i + 1], own[i + 2], own[i + 3]});
+      }
+      if (!is_second(halves.done + pair)) return false;
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      const Four other = has_other ? hw::load(place(1 - side, i)) : Four{};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        block[i + j] = side ? other.at[j] : own[i + j];
+        block[kValues + i + j] = side ? own[i + j] : other.at[j];
+      }
+    }
+    return true;
+  }
+
+  // Releases the warp's stores, and acquires those of the warp that came before.
+  static DEVICE bool is_second(uint32_t* done) {
+    hw::sync_warp();
+    const bool first_lane = hw::lane_idx() == 0;
+    const uint32_t earlier = first_lane ? hw::add_acquire_release<hw::Scope::kGpu>(done, 1) : 0;
+    hw::sync_warp();
+    return hw::shuffle(earlier, 0) > 0;
+  }
+
+  template <int kCount>
+  DEVICE void store_intermediates(float (&values)[kCount], int first_column) {
+    if constexpr (kForm.scaled) divide_by_scales(values);
+    RowStore rows(staging_, own_row_);
+    with_row_dtype<kForm>(layer_, [&](auto type) {
+      rows.store<decltype(type)::value>(values, first_column, intermediate() - first_column);
+    });
+  }
+
+  // The values are one scale block of each row.
+  template <int kCount>
+  DEVICE void divide_by_scales(float (&values)[kCount]) const {
     float amax[2] = {}, inverse[2];
 #pragma unroll
-    for (int i = 0; i < Format::kGateUpPasses * kValues; ++i) {
-      amax[row_of_value(i)] = hw::max_nan(amax[row_of_value(i)], fabsf(intermediates_[i]));
+    for (int i = 0; i < kCount; ++i) {
+      amax[row_of_value(i)] = hw::max_nan(amax[row_of_value(i)], fabsf(values[i]));
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -85,17 +134,16 @@ class RowEpilogue {
       inverse[i] = hw::fast_reciprocal(scale);
     }
 #pragma unroll
-    for (int i = 0; i < Format::kGateUpPasses * kValues; ++i) {
-      intermediates_[i] *= inverse[row_of_value(i)];
-    }
+    for (int i = 0; i < kCount; ++i) values[i] *= inverse[row_of_value(i)];
   }
+
+  DEVICE int intermediate() const { return layer_.stack(tile_.stack).intermediate; }
 
   const Layer& layer_;
   const Tile& tile_;
   RowStore::Staging& staging_;
   int first_row_;
   void* own_row_;
-  float intermediates_[Format::kGateUpPasses * kValues];
 };
 
 }  // namespace megamoe::moe

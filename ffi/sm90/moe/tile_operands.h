@@ -1,4 +1,4 @@
-// Where the operands of one pass over a tile lie. The rows are pooled tokens or intermediates. The
+// Where the operands of a tile lie. The rows are pooled tokens or intermediates. The
 // weights' halves are gate and up, or neighbouring columns of down.
 #pragma once
 
@@ -14,8 +14,8 @@ DEVICE const Projection& weights_of(const Layer& layer, const Tile& tile, int ha
 }
 
 template <class Format>
-DEVICE int first_column_of(const Tile& tile, int pass, int half) {
-  return tile.first_column + (tile.kind == Tile::kDown ? half : pass) * Format::kHalfColumns;
+DEVICE int first_column_of(const Tile& tile, int half) {
+  return tile.first_column + (tile.kind == Tile::kDown ? half * Format::kHalfColumns : 0);
 }
 
 template <class Format>
@@ -24,17 +24,23 @@ class TileOperands {
   const Weights* const halves[2];
   const int matrix, first_columns[2];
 
-  DEVICE TileOperands(const Params& params, const Tile& tile, int pass)
+  DEVICE TileOperands(const Params& params, const Tile& tile)
       : halves{&weights_of(params, tile, 0), &weights_of(params, tile, 1)},
         matrix(tile.matrix),
-        first_columns{first_column_of<Format>(tile, pass, 0),
-                      first_column_of<Format>(tile, pass, 1)},
+        first_columns{first_column_of<Format>(tile, 0), first_column_of<Format>(tile, 1)},
         depth_first_(params.problem.format.depth_first) {
     const StackMaps& maps = params.maps[tile.stack];
     const bool down = tile.kind == Tile::kDown;
+    columns_apart_ = tile.tile_rows > Format::kRows ? 0
+                     : down                         ? Format::kColumns
+                                                    : Format::kGateUpColumns;
     rows_ = down ? &params.buffers.intermediates[tile.stack] : &params.buffers.pool;
     first_row_ = down ? tile.intermediate_row : tile.pool_row;
-    row_map_ = down ? &maps.intermediates : &params.pool_map;
+    // The stage keeps stale rows past those loaded, and their results are never stored.
+    const bool few = tile.tile_rows <= kFewRows;
+    const RowMaps& row_maps = down ? maps.intermediates : params.pool_maps;
+    row_map_ = few ? &row_maps.few : &row_maps.whole;
+    stage_bytes_ = sizeof(typename Format::Stage) - (few ? kBytesPastFewRows : 0);
     weight_maps_[0] = down ? &maps.down : &maps.gate;
     weight_maps_[1] = down ? &maps.down : &maps.up;
   }
@@ -43,52 +49,68 @@ class TileOperands {
     return {rows_->scales + first_row_, rows_->capacity};
   }
 
-  // For one lane. In a cluster, each block loads one half of the weights for both.
+  // For one lane. In a cluster each block loads one half of the weights for both, even where they
+  // take different columns. That keeps either from getting a whole ring ahead of the other.
   DEVICE void load(int step, typename Format::Stage& stage, hw::Barrier& filled) const {
-    hw::arrive_expecting(filled, sizeof(stage));
+    hw::arrive_expecting(filled, stage_bytes_);
 #pragma unroll
     for (int box = 0; box < Format::kRowBoxes; ++box) {
       const int byte = (step * Format::kRowBoxes + box) * hw::kBoxBytes;
       hw::tma_load(stage.rows[box], *row_map_, {byte, first_row_, 0}, filled);
     }
-    for_each_box(step, [&](int half, int byte, hw::BoxOrigin origin) {
-      uint8_t* staged = stage.weights[half] + byte;
-      if constexpr (Format::kClusterSize == 1) {
-        hw::tma_load(staged, *weight_maps_[half], origin, filled);
-      } else if (half == Format::cluster_rank()) {
-        hw::tma_multicast(staged, *weight_maps_[half], origin, filled, Format::kClusterSize);
-      }
-    });
+    if constexpr (Format::kClusterSize == 1) {
+      for_each_box(step, 0, [&](int half, int byte, hw::BoxOrigin origin) {
+        hw::tma_load(stage.weights[half] + byte, *weight_maps_[half], origin, filled);
+      });
+    } else if (columns_apart_ == 0) {
+      load_own_half(step, 0, Format::kWholeCluster, stage, filled);
+    } else {
+      const int rank = Format::cluster_rank();
+      load_own_half(step, -rank * columns_apart_, 0b01, stage, filled);
+      load_own_half(step, (1 - rank) * columns_apart_, 0b10, stage, filled);
+    }
   }
 
   // Starts one step's weights on their way to L2.
   DEVICE void prefetch(int step) const {
-    for_each_box(step, [&](int half, int, hw::BoxOrigin origin) {
+    for_each_box(step, 0, [&](int half, int, hw::BoxOrigin origin) {
       hw::tma_prefetch(*weight_maps_[half], origin);
     });
   }
 
  private:
-  // Calls body(half, byte within the staged half, origin).
+  static constexpr int kBytesPastFewRows =
+      Format::kRowBoxes * (Format::kRows - kFewRows) * hw::kBoxBytes;
+
+  DEVICE void load_own_half(int step, int shift, uint16_t blocks, typename Format::Stage& stage,
+                            hw::Barrier& filled) const {
+    for_each_box(step, shift, [&](int half, int byte, hw::BoxOrigin origin) {
+      if (half != Format::cluster_rank()) return;
+      hw::tma_multicast(stage.weights[half] + byte, *weight_maps_[half], origin, filled, blocks);
+    });
+  }
+
+  // Calls body(half, byte within the staged half, origin), for the columns `shift` further on.
   template <class Body>
-  DEVICE void for_each_box(int step, Body&& body) const {
+  DEVICE void for_each_box(int step, int shift, Body&& body) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (Format::kStepDepth == kSquareBox && depth_first_) {
 #pragma unroll
         for (int column = 0; column < Format::kHalfColumns; column += kSquareBox) {
           body(half, column * hw::kBoxBytes,
-               {2 * (first_columns[half] + column), step * kSquareBox, matrix});
+               {2 * (first_columns[half] + shift + column), step * kSquareBox, matrix});
         }
       } else {
-        body(half, 0, {step * Format::kWeightBytes, first_columns[half], matrix});
+        body(half, 0, {step * Format::kWeightBytes, first_columns[half] + shift, matrix});
       }
     }
   }
 
   bool depth_first_;
+  int columns_apart_;  // Those of the two blocks of a cluster
   const TiledRows* rows_;
-  int first_row_;
+  int first_row_, stage_bytes_;
   const hw::TensorMap *row_map_, *weight_maps_[2];
 };
 

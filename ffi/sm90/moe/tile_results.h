@@ -12,7 +12,10 @@ namespace megamoe::moe {
 DEVICE uint8_t* destination(const Layer& layer, const Tile& tile, int row) {
   if (row >= tile.rows) return nullptr;
   if (tile.kind == Tile::kDown) {
-    return static_cast<uint8_t*>(hw::load(&layer.buffers.routes[tile.first_route + row].result));
+    const int64_t route = tile.first_route + row;
+    if (layer.sorts()) return static_cast<uint8_t*>(hw::load(&layer.buffers.routes[route].result));
+    return reinterpret_cast<uint8_t*>(layer.buffers.exchange.results +
+                                      route * layer.problem.shape.hidden);
   }
   const TiledRows& rows = layer.buffers.intermediates[tile.stack];
   return rows.codes + int64_t{tile.intermediate_row + row} * rows.row_bytes;
@@ -28,11 +31,11 @@ DEVICE void store_intermediate_scale(const Layer& layer, const Tile& tile, int r
 
 // Calls add(half, biases, columns) for each half that has any.
 template <class Format, class Add>
-DEVICE void for_each_bias(const Layer& layer, const Tile& tile, int pass, Add&& add) {
+DEVICE void for_each_bias(const Layer& layer, const Tile& tile, Add&& add) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Projection& weights = weights_of(layer, tile, half);
-    const int first = first_column_of<Format>(tile, pass, half);
+    const int first = first_column_of<Format>(tile, half);
     if (!weights.bias) continue;
     add(half, weights.bias + int64_t{tile.matrix} * weights.columns + first,
         weights.columns - first);

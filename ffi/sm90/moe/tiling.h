@@ -25,10 +25,8 @@ struct Tiling : TileConfig<kTileShape, kForm.permuted> {
   static constexpr int kWeightBytes = kStepDepth * kWeightBits / 8;  // Of one column in one step.
   using Stage = megamoe::Stage<Config, kRowBoxes, kWeightBytes>;
 
-  // Scaled intermediates are made a whole block at a time, which takes a narrow tile several
-  // passes.
-  static constexpr int kGateUpColumns = kForm.scaled ? kScaleBlock : Config::kHalfColumns;
-  static constexpr int kGateUpPasses = kGateUpColumns / Config::kHalfColumns;
+  static constexpr int kGateUpColumns = Config::kHalfColumns;
+  static constexpr bool kSplitsBlocks = kForm.scaled && kGateUpColumns < kScaleBlock;
 
   static void require_scales(const MoeProblem&) {}
 };

@@ -45,7 +45,7 @@ class TransposingEpilogue {
     }
   }
 
-  DEVICE void finish_gate_up(Totals& totals, int) {
+  DEVICE void finish_gate_up(Totals& totals) {
     add_biases(totals);
     activate(totals[0], totals[1], layer_.problem.activation);
     for_each_row(totals[0], [&](RowBlock& block, int row_idx, uint8_t* row) {
@@ -64,7 +64,7 @@ class TransposingEpilogue {
 
  private:
   DEVICE void add_biases(Totals& totals) const {
-    for_each_bias<Format>(layer_, tile_, 0, [&](int half, const float* biases, int columns) {
+    for_each_bias<Format>(layer_, tile_, [&](int half, const float* biases, int columns) {
       if (first_column_ >= columns) return;
       const float both[2] = {hw::load_constant(biases + first_column_ + fragment_row(0)),
                              hw::load_constant(biases + first_column_ + fragment_row(1))};

@@ -41,10 +41,8 @@ struct Format : Tiling<kShape, kForm, 8> {
 
 inline constexpr TileShape kSmall = {.name = "small", .rows = 64, .columns = 256, .stages = 5};
 inline constexpr TileShape kLarge = {.name = "large", .rows = 128, .columns = 256, .stages = 4};
-inline constexpr TileShape kNarrow = {
-    .name = "narrow", .rows = 64, .columns = 128, .stages = 8, .only_by_name = true};
-inline constexpr TileShape kLarge3Stages = {
-    .name = "large_3_stages", .rows = 128, .columns = 256, .stages = 3, .only_by_name = true};
+inline constexpr TileShape kNarrow = {.name = "narrow", .rows = 64, .columns = 128, .stages = 8};
+inline constexpr TileShape kLargeStaggered = kLarge.staggered("large_staggered");
 inline constexpr TileShape kLargeMulticast = kLarge.in_clusters("large_multicast");
 inline constexpr TileShape kSmallTimeline = kSmall.with_timeline("small_timeline");
 inline constexpr TileShape kLargeTimeline = kLarge.with_timeline("large_timeline");
@@ -53,7 +51,7 @@ inline constexpr TileShape kLargeTimeline = kLarge.with_timeline("large_timeline
 
 std::span<const Variant> block_fp8_variants() {
   using namespace block_fp8;
-  return variants_of<Format<kSmall>, Format<kLarge>, Format<kNarrow>, Format<kLarge3Stages>,
+  return variants_of<Format<kSmall>, Format<kLarge>, Format<kNarrow>, Format<kLargeStaggered>,
                      Format<kLargeMulticast>, Format<kSmallTimeline>, Format<kLargeTimeline>>();
 }
 

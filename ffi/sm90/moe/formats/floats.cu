@@ -32,15 +32,16 @@ struct Format : Tiling<kShape, kForm, 16> {
 
 inline constexpr TileShape kSmall = {.name = "small", .rows = 64, .columns = 256, .stages = 5};
 inline constexpr TileShape kLarge = {.name = "large", .rows = 128, .columns = 256, .stages = 4};
-inline constexpr TileShape kNarrow = {
-    .name = "narrow", .rows = 64, .columns = 128, .stages = 8, .only_by_name = true};
+inline constexpr TileShape kNarrow = {.name = "narrow", .rows = 64, .columns = 128, .stages = 8};
+inline constexpr TileShape kLargeStaggered = kLarge.staggered("large_staggered");
 inline constexpr TileShape kLargeMulticast = kLarge.in_clusters("large_multicast");
 
 }  // namespace floats
 
 std::span<const Variant> float_variants() {
   using namespace floats;
-  return variants_of<Format<kSmall>, Format<kLarge>, Format<kNarrow>, Format<kLargeMulticast>>();
+  return variants_of<Format<kSmall>, Format<kLarge>, Format<kNarrow>, Format<kLargeStaggered>,
+                     Format<kLargeMulticast>>();
 }
 
 }  // namespace megamoe::moe

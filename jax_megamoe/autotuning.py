@@ -1,0 +1,155 @@
+"""`autotune`: measures the kernels' configs on this machine, and keeps the fastest."""
+
+import dataclasses
+import itertools
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jax_megamoe.runtime import choices
+from jax_megamoe.runtime.kernel_call import KernelCall
+from jax_megamoe.runtime.tuning import DEFAULT, Tuning
+
+_SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "moe": {
+        "routing": ("unsorted", "sorted", "sorted_together"),
+        "band": (2, 4, 16),
+        "lead": (0, 1, 2, 4),
+        "window": (3, 1024),
+    },
+    "matmul": {"band": (2, 4, 8, 32)},
+}
+"""What is tried after the variants, one field at a time."""
+
+_LEAST_GAIN = 0.01  # Less is taken for noise.
+_ROUNDS, _BURST_SECONDS, _LONGEST_BURST = 5, 0.02, 200
+
+Tunings = dict[str, Tuning]
+"""By `KernelCall.describe`."""
+
+
+def autotune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, dict[str, Any]]:
+    """Times each candidate config of each of our Hopper calls in `f`, and keeps the fastest.
+
+    Programs that are compiled later use the choices, in any process. A config changes speed, never
+    bits: one that changes the result of `f` is refused. With several processes, call it in all.
+
+    Args:
+        f: A function that `jax.jit` takes. It is compiled once for each candidate, so pass one
+            layer rather than a whole model.
+        *args, **kwargs: Its arguments, with routing like that of real use.
+
+    Returns:
+        For each call, the fields of its choice that differ from the defaults.
+
+    Example:
+        >>> choices = mm.autotune(mm.mega_moe, x, ids, weights, experts)
+    """
+    search = _Search(_Program(f, args, kwargs))
+    if not search.calls:
+        print("autotune: f makes no call of a kernel that has configs on this machine")
+    for number, call in enumerate(search.calls.values(), 1):
+        shape = list(call.results["y"].shape)
+        title = f"autotune: {call.op} {shape}, call {number} of {len(search.calls)}"
+        gain = search.improve(call, title)
+        tuning = search.tunings[call.describe()]
+        choices.store(call, tuning)
+        fields = choices.changed_fields(tuning)
+        print(f"{title}: " + (f"{fields}, {gain:.2f}x as fast" if fields else "the default stays"))
+    jax.clear_caches()
+    return {key: choices.changed_fields(tuning) for key, tuning in search.tunings.items()}
+
+
+class _Program:
+    """`f` on its arguments, of which only arrays are traced."""
+
+    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._f, self._arguments = f, (args, kwargs)
+        arrays = enumerate(jax.tree.leaves(self._arguments))
+        self._arrays = {
+            i: jax.device_put(a) for i, a in arrays if isinstance(a, jax.Array | np.ndarray)
+        }
+
+    def compiled(self, chooser: choices.Chooser) -> Callable[[], Any]:
+        def call(arrays: dict[int, jax.Array]) -> Any:
+            leaves, tree = jax.tree.flatten(self._arguments)
+            args, kwargs = jax.tree.unflatten(tree, map(arrays.get, range(len(leaves)), leaves))
+            return self._f(*args, **kwargs)
+
+        with choices.chosen_by(chooser):
+            compiled = jax.jit(call).lower(self._arrays).compile()
+        return lambda: compiled(self._arrays)
+
+
+class _Search:
+    def __init__(self, program: _Program) -> None:
+        self._program = program
+        self.calls: dict[str, KernelCall] = {}
+        self.tunings: Tunings = {}
+
+        def note(call: KernelCall) -> Tuning:
+            self.calls[call.describe()], self.tunings[call.describe()] = call, DEFAULT
+            return DEFAULT
+
+        self._best = program.compiled(note)
+        self._bits = _bits_of(self._best()) if self.calls else []
+        if self.calls and not self._has_the_same_bits(self._best):
+            raise ValueError("f gives another result on every run, so no config can be checked")
+
+    def improve(self, call: KernelCall, title: str) -> float:
+        """Returns how many times as fast the program has become."""
+        key, first = call.describe(), self._best
+        for tuning in self._candidates(call):
+            fields = choices.changed_fields(tuning)
+            print(f"{title}: trying {fields}", file=sys.stderr, flush=True)
+            tried = self.tunings | {key: tuning}
+            run = self._program.compiled(lambda call, tried=tried: tried[call.describe()])  # type: ignore[misc]
+            if not self._has_the_same_bits(run):
+                warnings.warn(f"{title}: refused {fields}, which changes the result", stacklevel=3)
+            elif _speedup(self._best, run) > 1 + _LEAST_GAIN:
+                self._best, self.tunings = run, tried
+        return 1.0 if self._best is first else _speedup(first, self._best)
+
+    def _candidates(self, call: KernelCall) -> Iterator[Tuning]:
+        """Each differs in one field from the best so far."""
+        variants: Any = [config.name for config in call.configs() if "timeline" not in config.name]
+        for field, values in ({"variant": variants} | _SETTINGS.get(call.op, {})).items():
+            for value in values:
+                tuning = dataclasses.replace(self.tunings[call.describe()], **{field: value})
+                if call.takes(tuning):
+                    yield tuning
+
+    def _has_the_same_bits(self, run: Callable[[], Any]) -> bool:
+        return bool(_of_every_process(_bits_of(run()) == self._bits).all())
+
+
+def _bits_of(result: Any) -> list[bytes]:
+    shards = (leaf.addressable_shards for leaf in jax.tree.leaves(result))
+    return [np.asarray(shard.data).tobytes() for shard in itertools.chain(*shards)]
+
+
+def _speedup(before: Callable[[], Any], after: Callable[[], Any]) -> float:
+    """They take turns, so that a change of the clock hits both. All processes get one answer."""
+    once = _of_every_process(_seconds(before, 1)).max()
+    burst = int(np.clip(_BURST_SECONDS / once, 1, _LONGEST_BURST))
+    ratios = [_seconds(before, burst) / _seconds(after, burst) for _ in range(_ROUNDS)]
+    return float(_of_every_process(statistics.median(ratios)).mean())
+
+
+def _seconds(run: Callable[[], Any], burst: int) -> float:
+    start = time.perf_counter()
+    for _ in range(burst):
+        result = run()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / burst
+
+
+def _of_every_process(value: float) -> np.ndarray:
+    return multihost_utils.process_allgather(np.float32(value))
