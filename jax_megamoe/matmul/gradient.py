@@ -66,5 +66,7 @@ def _product(x: Matrix, w: Matrix, options: Options) -> jax.Array:
     """`x @ w` in the one dtype that the float operands and the result share, or else float32."""
     dtypes = {options.out_dtype, *(m.dtype for m in (x, w) if not isinstance(m, QArray))}
     dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
+    if dtype == jnp.float16 and any(isinstance(m, QArray) for m in (x, w)):
+        dtype = jnp.float32  # A code times its scale may lie outside float16's range.
     x, w = values(x, dtype), values(w, dtype)
     return reference.dot(x, w, options.transpose_w, dtype)

@@ -131,13 +131,16 @@ def _run(
         return jnp.zeros(shape, options.out_dtype)
     lora = operands.lora and of_layer(operands.lora, operands.layer)
     operands = operands._replace(tokens=_as_rows(operands.tokens), lora=lora)
+    out_dtype = options.out_dtype
+    if options.axes or tensor_axes:
+        options = dataclasses.replace(options, out_dtype=formats.for_partial_sums(out_dtype))
     if tensor_axes:
         operands = _as_one_part(operands, tensor_axes)
     if operands.shared is None or shared_format is None:
         y = _over_ranks(operands, options)
     else:
         y = _with_shared_apart(operands, operands.shared, options, shared_format)
-    return (lax.psum(y, tensor_axes) if tensor_axes else y).reshape(shape)
+    return (lax.psum(y, tensor_axes) if tensor_axes else y).astype(out_dtype).reshape(shape)
 
 
 def _as_one_part(operands: Operands, tensor_axes: named_axes.Axes) -> Operands:

@@ -86,6 +86,11 @@ def converted(experts: Experts, format: Format) -> Experts:
     return dataclasses.replace(experts, **jax.lax.optimization_barrier(narrow))
 
 
+def for_partial_sums(dtype: np.dtype) -> np.dtype:
+    """A rank's part of a sum may be beyond float16's range, though the sum is not."""
+    return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
+
+
 def quantize_tokens(x: jax.Array | QArray) -> QArray:
     return x if isinstance(x, QArray) else quantize(x, FP8, ROW_BLOCKS[FP8])
 

@@ -75,8 +75,12 @@ def _quantize(
     tiling = blocks.Tiling(x.shape, block)
     view = tiling.split(formats.widened(lax.stop_gradient(x)))
     scale = formats.scale_for(tiling.amax(view), qtype, scale_dtype)
-    scaled = tiling.merge(view / tiling.spread(formats.widened(scale)))
-    return QArray(formats.encode(scaled, qtype), scale, block=block, qtype=qtype)
+    spread = tiling.spread(formats.widened(scale))
+    scaled = view / spread
+    # A scale that was rounded may take the largest value to a code that x's dtype cannot hold.
+    if scale_dtype != jnp.float32:
+        scaled = formats.within(scaled, qtype, np.float32(jnp.finfo(x.dtype).max) / spread)
+    return QArray(formats.encode(tiling.merge(scaled), qtype), scale, block=block, qtype=qtype)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -70,6 +70,18 @@ def encode(x: jax.Array, qtype: QType) -> jax.Array:
     return lax.optimization_barrier(x.astype(qtype))
 
 
+def within(x: jax.Array, qtype: QType, limit: jax.Array) -> jax.Array:
+    """`x`, but for an element that would round to beyond `limit`, the code before."""
+    codes = encode(x, qtype)
+    if is_integer(qtype):
+        before = decode(codes, qtype) - jnp.sign(x)
+    elif is_hifloat8(qtype):
+        before = decode(codes, qtype) * (1 - 2**-4)
+    else:
+        before = decode(codes, qtype) * (1 - 2.0 ** -(jnp.finfo(qtype).nmant + 1))
+    return jnp.where(abs(decode(codes, qtype)) > limit, before, x)
+
+
 def decode(qvalue: jax.Array, qtype: QType) -> jax.Array:
     """The stored elements as float32, which holds every one of them exactly."""
     return hifloat8.decode(qvalue) if is_hifloat8(qtype) else widened(qvalue)

@@ -48,6 +48,11 @@ def int32_array(name: str, value: Any, hint: str = "") -> jax.Array:
     return value.astype(jnp.int32)
 
 
+def has_symbolic_sizes(tree: Any) -> bool:
+    sizes = (size for leaf in jax.tree.leaves(tree) for size in leaf.shape)
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def with_own_scales(q: QArray) -> QArray:
     """A stack in which no scale serves two matrices, so that one can be sliced out."""
     for axis in range(q.ndim - 2):
@@ -69,3 +74,8 @@ def promoted(*dtypes: np.dtype) -> np.dtype:
 def _require_array(name: str, value: Any) -> None:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise NotImplementedError(
+            f"{name} has the symbolic shape {value.shape}, but this op is configured for each "
+            "shape: export it once for each size, and pad to the next"
+        )

@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_megamoe.runtime import axes, choices, configs, native
+from jax_megamoe.runtime.arguments import has_symbolic_sizes
 from jax_megamoe.runtime.backends import BACKENDS
 from jax_megamoe.runtime.configs import Config
 from jax_megamoe.runtime.tuning import DEFAULT, Tuning
@@ -94,6 +95,9 @@ class KernelCall:
 
 def refusal(make_call: Callable[[Any], KernelCall], operands: Any) -> str | None:
     """Why `make_call(operands)` cannot run, or `None` if it can. Only shapes are looked at."""
+
+    if has_symbolic_sizes(operands):
+        return "it is configured for each shape, and so takes no symbolic sizes"
 
     def plan(operands: Any) -> None:
         make_call(operands).configs()

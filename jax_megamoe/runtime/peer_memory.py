@@ -4,10 +4,13 @@ Addresses come from CUDA peer access within a process and from CUDA IPC between 
 interpreter's module offers the same functions over host memory.
 """
 
+import collections
 import dataclasses
+import hashlib
 import pickle
 import socket
 import threading
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -53,22 +56,28 @@ class PeerMemory:
             self.module.disconnect_workspace(self.id)
             # Memory must outlive every other process's mapping of it.
             if self.spans_processes:
-                multihost_utils.sync_global_devices(f"close workspace {self.id}")
+                multihost_utils.sync_global_devices("close a workspace")
             self.module.free_workspace(self.id)
         self.closed = True
 
+    def __del__(self) -> None:
+        # A compiled program may still use the memory, and holds no reference to this.
+        if self.module and not self.closed:
+            message = "a PeerWorkspace was dropped without close(), and keeps its memory"
+            warnings.warn(message, ResourceWarning, stacklevel=1)
+
 
 _creating = threading.Lock()
-_last_id = 0
+_times_made: collections.Counter[str] = collections.Counter()
 
 
 def connect(mesh: Mesh | AbstractMesh, axes: Axes, request: Request) -> PeerMemory:
     """Allocates on this process's devices of `mesh`. Devices along `axes` become peers."""
     if isinstance(mesh, AbstractMesh):
-        return PeerMemory(_new_id(spans_processes=False))
+        return PeerMemory(_new_id(dict(mesh.shape), axes, request))
     groups = peer_groups(mesh, axes)
     spans_processes = len({device.process_index for device in mesh.devices.flat}) > 1
-    workspace_id = _new_id(spans_processes)
+    workspace_id = _new_id([[device.id for device in group] for group in groups], request)
     on_gpus = mesh.devices.flat[0].platform == "gpu"
     implementation, platform = ("cuda", "cuda") if on_gpus else ("interpret", "cpu")
     if mesh.devices.flat[0].platform not in ("gpu", "cpu") or (spans_processes and not on_gpus):
@@ -82,7 +91,7 @@ def connect(mesh: Mesh | AbstractMesh, axes: Axes, request: Request) -> PeerMemo
 
 def connect_virtual(implementation: str, device: Any, ranks: int, request: Request) -> PeerMemory:
     """Allocates for several ranks on one device, for `kernel_call.run_on_virtual_ranks`."""
-    memory = PeerMemory(_new_id(spans_processes=False), native.load(implementation))
+    memory = PeerMemory(_new_id(device.id, ranks, request), native.load(implementation))
     join(memory, [[device] * ranks], request)
     return memory
 
@@ -158,9 +167,13 @@ def _gather_objects(value: Any) -> list[Any]:
     return [pickle.loads(row.tobytes()) for row in rows]
 
 
-def _new_id(spans_processes: bool) -> int:
-    """An id that no process has used, and that all agree on."""
-    global _last_id
+def _new_id(*description: Any) -> int:
+    """It is compiled into programs, so it follows from what all processes and all runs agree on.
+
+    None is used twice: a captured launch would reach the memory of the workspace before.
+    """
+    key = repr(description)
     with _creating:
-        _last_id = 1 + (max(_gather_objects(_last_id)) if spans_processes else _last_id)
-        return _last_id
+        _times_made[key] += 1
+        digest = hashlib.sha256(f"{key} {_times_made[key]}".encode()).digest()
+    return int.from_bytes(digest[:7]) + 1

@@ -73,7 +73,31 @@ def define_primitive(
         pairs = zip(leaves, dims, strict=True)
         moved = [leaf if dim is None else jax.numpy.moveaxis(leaf, dim, 0) for leaf, dim in pairs]
         batched = tree.unflatten([dim is not None for dim in dims])
-        return batch(tree.unflatten(moved), batched, options), 0
+        specs = [jax.typeof(leaf).sharding.spec for leaf in moved]
+        # The other axes of an operand are never sharded, so any name here is the mapped axis's.
+        split = next((spec[0] for spec in specs if spec and spec[0]), None)
+
+        def rule(*leaves: jax.Array) -> jax.Array:
+            return batch(tree.unflatten(leaves), batched, options)
+
+        if split is None:
+            return rule(*moved), 0
+        in_specs = tuple(jax.P() if dim is None else jax.P(split) for dim in dims)
+        mesh = next(
+            jax.typeof(leaf).sharding.mesh
+            for leaf, spec in zip(moved, specs, strict=True)
+            if any(spec)
+        )
+        on_each_rank = jax.shard_map(
+            rule,
+            mesh=mesh,
+            in_specs=in_specs,
+            out_specs=jax.P(split),
+            axis_names=set(axes.as_axes(split)),
+        )
+        return on_each_rank(
+            *map(jax.reshard, moved, (jax.NamedSharding(mesh, s) for s in in_specs))
+        ), 0
 
     batching.primitive_batchers[primitive] = map_over
     return bind

@@ -113,6 +113,12 @@ class PeerWorkspace:
         """Frees the memory. Call it in every process, once the results of all calls are ready."""
         self.memory.close()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def _require_open(self) -> None:
         if self.memory.closed:
             raise ValueError("workspace is closed: make a new PeerWorkspace")
@@ -120,9 +126,11 @@ class PeerWorkspace:
 
 def workspace_bytes(op: str, num_ranks: int, capacity: tuple[int, ...]) -> int:
     """Bytes on each rank, by the kernel's own layout. 0 in a build without the peer kernels."""
-    if native.why_unavailable("interpret"):
+    try:
+        module = native.import_only("interpret")
+    except ImportError:
         return 0
-    return getattr(native.load("interpret"), f"{op}_workspace_bytes")(num_ranks, *capacity)
+    return getattr(module, f"{op}_workspace_bytes")(num_ranks, *capacity)
 
 
 def check_workspace(workspace: Any, op: str, axes: Axes) -> None:

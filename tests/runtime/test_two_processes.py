@@ -37,7 +37,7 @@ def test_the_collectives_path_matches_the_oracle(reports, call):
 
 
 def test_processes_agree_on_a_new_id(reports):
-    assert [report["id"] for report in reports] == [2, 2]
+    assert reports[0]["id"] == reports[1]["id"]
 
 
 def test_the_interpreter_says_that_it_cannot_span_processes(reports):

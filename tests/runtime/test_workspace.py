@@ -34,7 +34,9 @@ def test_it_is_static_and_holds_no_array(mesh):
     assert first.nbytes > 6 * 256 * (1 + 2 * 2)
     first.close()
     first.close()
-    assert first.memory.id < second.memory.id < workspace_for(mesh).memory.id
+    with workspace_for(mesh) as third:
+        assert len({each.memory.id for each in (first, second, third)}) == 3
+    assert third.memory.closed
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,8 @@ def _through_chunk(
         drows = (
             projection.rows_gradient(douts[name], dtype) for name, projection in inward.items()
         )
-        dx = functools.reduce(jnp.add, map(slots.sum_by_token, drows)).astype(request.x)
+        dx = functools.reduce(jnp.add, map(slots.sum_by_token, drows))
+        dx = dx.astype(formats.for_partial_sums(request.x))
 
     def if_wanted(gradient: jax.Array, wanted: Any) -> jax.Array | None:
         return None if wanted is None else jnp.where(slots.group_sizes.any(), gradient, 0)
@@ -139,6 +140,9 @@ def _as_operands(
         dshared = _as_experts(shared, masters.shared, masters.layer, options)
     dlora = LoRA(**{name: weights.adapter for name, weights in routed.projections.items()})
     dtokens = collectives.sum_at_home(dtokens, options)
+    dtokens = dtokens._replace(
+        x=jax.tree.map(lambda dx: dx.astype(masters.tokens.x.dtype), dtokens.x)
+    )
     return Operands(dtokens, dexperts, dshared, absent, dlora, darguments)
 
 
