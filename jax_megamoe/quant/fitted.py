@@ -1,4 +1,4 @@
-"""Quantisation to 4 bits, where the choice of each block's scale is worth a search."""
+"""Quantisation to 4 bits, where each block's scale needs more care than its largest magnitude."""
 
 import functools
 
@@ -10,13 +10,10 @@ from jax import Array, lax
 from jax_megamoe.quant import blocks, formats
 from jax_megamoe.quant.qarray import QArray
 
-# Where a block's largest value may land. int4 reaches one further below zero than above.
-_INT4_PEAKS = (-8.0, -7.0, -7.5, -8.5, -9.0)
-
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def quantize_fitted(x: Array, qtype: np.dtype, group: int, scale_dtype: np.dtype) -> QArray:
-    """`x` in groups along its last axis. Each takes the best of a few roundings."""
+    """`x` in groups along its last axis."""
     tiling = blocks.Tiling(x.shape, (1, group))
     view = tiling.split(formats.widened(lax.stop_gradient(x)))
     fit = _fit_int4 if qtype == jnp.int4 else _fit_fp4
@@ -25,28 +22,14 @@ def quantize_fitted(x: Array, qtype: np.dtype, group: int, scale_dtype: np.dtype
 
 
 def _fit_int4(view: Array, tiling: blocks.Tiling, scale_dtype: np.dtype) -> tuple[Array, Array]:
-    """The codes that point most nearly along each group, and the scale that does not shrink it.
+    """Each group's largest weight becomes the code -8, as in llama.cpp's Q4_0.
 
-    The scale of least squared error does, by under 1%. Those errors all have one sign, so through
-    an expert's three matrices and a model's layers they add up, and cost more than the noise.
+    Scales that err less over the whole group miss that weight, and give Granite a worse perplexity.
     """
     amax = tiling.amax(view)
     is_positive = (view == tiling.spread(amax)).any(-1).reshape(amax.shape)
-    peak = jnp.where(is_positive, 1, -1) * jnp.maximum(amax, 1e-30)
-    unit = view / tiling.spread(peak)  # whose squares neither overflow nor vanish
-
-    def codes(peak_code: Array | float) -> Array:
-        return jnp.clip(jnp.round(unit * peak_code), -8, 7)
-
-    terms = [term for q in map(codes, _INT4_PEAKS) for term in (q * unit, q * q)]
-    energy, *sums = _sums([unit * unit, *terms], amax.shape)
-    overlaps, lengths = sums[::2], sums[1::2]
-    misses = [
-        -overlap * overlap / length for overlap, length in zip(overlaps, lengths, strict=True)
-    ]
-    peak_code = _least(misses, [jnp.full_like(peak, code) for code in _INT4_PEAKS])
-    step = jnp.where(energy > 0, energy / _least(misses, overlaps), 1)
-    return codes(tiling.spread(peak_code)), peak * step
+    scale = jnp.where(is_positive, -1, 1) * jnp.maximum(amax, 1e-30) / 8
+    return jnp.minimum(jnp.floor(view / tiling.spread(scale) + 0.5), 7), scale
 
 
 def _fit_fp4(view: Array, tiling: blocks.Tiling, scale_dtype: np.dtype) -> tuple[Array, Array]:
@@ -62,16 +45,9 @@ def _fit_fp4(view: Array, tiling: blocks.Tiling, scale_dtype: np.dtype) -> tuple
         # In units of the first scale, whose square neither overflows nor vanishes.
         return jnp.square((codes(scale) * tiling.spread(scale) - view) / tiling.spread(covering))
 
-    best = _least(_sums([squared_error(scale) for scale in scales], covering.shape), scales)
+    first, second = _sums([squared_error(scale) for scale in scales], covering.shape)
+    best = jnp.where(second < first, scales[1], scales[0])
     return codes(best), best
-
-
-def _least(errors: list[Array], choices: list[Array]) -> Array:
-    """For each group, the first choice with the least error."""
-    best, least = choices[0], errors[0]
-    for choice, error in zip(choices[1:], errors[1:], strict=True):
-        best, least = jnp.where(error < least, choice, best), jnp.minimum(error, least)
-    return best
 
 
 def _sums(terms: list[Array], grid: blocks.Shape) -> list[Array]:

@@ -57,17 +57,18 @@ def test_the_examples_model_keeps_the_perplexity_within_two_percent():
 
 
 @pytest.mark.long
-def test_int4_diverges_no_more_than_q4_0():
+def test_int4_loses_no_more_than_q4_0():
     pytest.importorskip("gguf")
     _, ours, _, theirs = perplexity.measure(["int4", perplexity.Q4_0])
     assert ours.rows == theirs.rows and ours.expert_bytes == theirs.expert_bytes
-    assert ours.divergence <= theirs.divergence
+    assert ours.perplexity <= theirs.perplexity * (1 + ours.error / 4)
 
 
-def test_int4_rounds_real_experts_more_closely_than_q4_0(checkpoint):
+def test_int4_rounds_real_experts_as_q4_0_does(checkpoint):
     gguf = pytest.importorskip("gguf")
     down = np.float32(checkpoint["model.layers.12.block_sparse_moe.output_linear.weight"][:2])
     kind, theirs = gguf.GGMLQuantizationType.Q4_0, mm.dequantize(llama_cpp.q4_0(down))
     np.testing.assert_array_equal(theirs, gguf.dequantize(gguf.quantize(down, kind), kind))
     ours = mm.dequantize(mm.Experts(down, down, down).quantize("int4").down)
-    assert np.linalg.norm(ours - down) < 0.97 * np.linalg.norm(theirs - down)
+    assert np.mean(ours == theirs) > 0.98  # All but ties.
+    assert np.linalg.norm(ours - down) < 1.001 * np.linalg.norm(theirs - down)

@@ -169,7 +169,7 @@ CASES = {
     ),
     "moe that decodes": partial(moe, "small", "int4", 8, 512, 256, 2),
     "moe that folds": partial(moe, "small", "mxfp4 by e4m3", 8, 512, 256, 2),
-    "moe with peers": partial(moe_with_peers, "fp8", 16, 256, 256, 4),
+    "moe with peers": partial(moe_with_peers, "fp8", 32, 256, 256, 2),
     "moe round its pool": moe_round_its_pool,
     "all-reduce": partial(matmul_with_peers, 2, 72, 272),
     "one-shot all-reduce": partial(matmul_with_peers, 3, 4, 80),

@@ -223,20 +223,12 @@ def test_quantize_returns_out_in_and_keeps_what_is_done(name):
             done.quantize("int8")
 
 
-def test_int4_errs_less_than_scaling_each_peak_to_minus_eight():
-    """Which is how llama.cpp's Q4_0 chooses a scale."""
-    w = float_experts(2, 256, 128).gate.astype(float)
-    groups = w.reshape(-1, 32)
-    scale = np.take_along_axis(groups, abs(groups).argmax(1)[:, None], 1) / -8
-    plain = np.clip(np.rint(groups / scale), -8, 7) * scale
-    ours = oracle.values(float_experts(2, 256, 128).quantize("int4").gate)
-    assert np.linalg.norm(ours - w) < 0.98 * np.linalg.norm(plain - groups)
-
-
-def test_int4_does_not_shrink_the_weights():
-    floats = float_experts(2, 256, 128)
-    w, ours = floats.gate.astype(float), oracle.values(floats.quantize("int4").gate)
-    assert abs(np.vdot(ours, w) / np.vdot(w, w) - 1) < 2e-4  # least squares would give 7e-3
+def test_int4_keeps_each_groups_largest_weight():
+    floats = FORMS["bf16"].experts(2, 256, 128)
+    w, ours = (oracle.values(e.gate).reshape(-1, 32) for e in (floats, floats.quantize("int4")))
+    peaks = np.where(w.max(1) >= -w.min(1), w.max(1), w.min(1))
+    assert (ours == peaks[:, None]).any(1).all()
+    assert (abs(ours - w) <= abs(peaks[:, None]) / 8).all()
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4"])
