@@ -18,6 +18,7 @@ from jax_megamoe.layers.moe import apply_moe
 
 FLOAT32 = (1e-5, 1e-5)
 PARTS = {"use_bias": True, "shared_intermediate": 64, "bias_init": nnx.initializers.normal(0.5)}
+ONLY_SHARED = tuple((f"shared_{name}", "int8") for name in ("gate", "up", "down"))
 long = pytest.mark.long
 
 
@@ -40,6 +41,7 @@ def one_by_one(block, x):
     ("options", "axes"),
     [
         ({"quantize": "int8"}, {}),
+        pytest.param({"quantize": ONLY_SHARED}, {"fsdp_axis": "a"}, marks=long),
         pytest.param({"lora_rank": 2, "latent": 64}, {"axis_name": "a"}, marks=long),
         pytest.param({"norms": ("output",)}, {"tensor_axis": "a", "fsdp_axis": "b"}, marks=long),
     ],

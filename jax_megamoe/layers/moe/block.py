@@ -13,7 +13,7 @@ from jax_megamoe import Experts, mega_moe
 from jax_megamoe.layers.base import own_part, run_on_ranks, shard_like, token_axes
 from jax_megamoe.layers.moe.call import Tokens, checked_layer, checked_tokens
 from jax_megamoe.layers.moe.config import MoEConfig
-from jax_megamoe.layers.moe.experts import experts_of, for_call, lora_of, of_layer
+from jax_megamoe.layers.moe.experts import for_call, lora_of, of_layer
 from jax_megamoe.layers.moe.norm import normed
 from jax_megamoe.layers.moe.router import Routing, apply_router, shared_ids
 from jax_megamoe.layers.state import Arrays
@@ -92,10 +92,9 @@ def _through_experts(
     shared_weights: Array | None,
     layer: Array | None,
 ) -> Array:
-    experts, shared = experts_of(arrays), experts_of(arrays, "shared_")
-    dtype = config.dtype or (x.dtype if config.quantize else jnp.result_type(x, experts.up))
+    dtype = config.dtype or (x.dtype if config.quantize else jnp.result_type(x, arrays["up"]))
     x, together = x.astype(dtype), _shared_in_one_call(config)
-    experts, shared = (for_call(config, each, x, layer) for each in (experts, shared))
+    experts, shared = for_call(config, arrays, x, layer)
 
     rows = _linear(arrays, "to_latent", normed(config, arrays, "routed_input", x))
     run = partial(_run_experts, config, unsplit, arrays, layer, experts)

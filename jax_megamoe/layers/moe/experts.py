@@ -34,18 +34,25 @@ def lora_of(config: MoEConfig, arrays: Mapping[str, Array]) -> LoRA | None:
 
 def of_layer(config: MoEConfig, arrays: Arrays, layer: Array | None) -> Arrays:
     """One layer's state, but for stacks of experts, which `mega_moe` reads in place."""
-    stacks = {w.name: w for w in config.weights_in(arrays) if w.layered}
-    names = {weight.name for weight in config.weights()}
-    banks = [names & {prefix + n for n in MATRICES + BIASES} for prefix in ("", "shared_")]
-    for bank in banks:
-        if not bank <= stacks.keys():  # a scan has sliced these, and shared ones follow the routed
-            break
-        stacks = {name: weight for name, weight in stacks.items() if name not in bank}
-    return arrays | _at({key: arrays[key] for w in stacks.values() for key in w.keys}, layer)
+    weights = config.weights_in(arrays)
+    stacks = [weight for weight in weights if weight.layered]
+    for prefix in ("", "shared_"):
+        names = [prefix + name for name in MATRICES + BIASES]
+        if all(w.layered for w in weights if w.name in names):  # or else a scan has sliced some
+            stacks = [weight for weight in stacks if weight.name not in names]
+    return arrays | _at({key: arrays[key] for weight in stacks for key in weight.keys}, layer)
 
 
-def for_call(config: MoEConfig, experts: Any, x: Array, layer: Array | None) -> Any:
-    """Float experts in the dtype that they compute in beside `x`, and whole along `fsdp_axis`."""
+def for_call(config: MoEConfig, arrays: Arrays, x: Array, layer: Array | None) -> tuple[Any, Any]:
+    """The routed experts and the shared ones, as `mega_moe` should get them beside `x`."""
+    routed, shared = (_prepared(config, experts_of(arrays, p), x, layer) for p in ("", "shared_"))
+    if shared is not None and is_stacked(shared) and not is_stacked(routed):
+        shared = _at(shared, layer)
+    return routed, shared
+
+
+def _prepared(config: MoEConfig, experts: Any, x: Array, layer: Array | None) -> Any:
+    """Float experts in the dtype that they compute in, and whole along `fsdp_axis`."""
     if experts is None or experts.is_quantized:
         return experts
     rows = jnp.dtype(config.compute_dtype or x.dtype)
@@ -55,7 +62,9 @@ def for_call(config: MoEConfig, experts: Any, x: Array, layer: Array | None) -> 
     if not config.fsdp_axes and (fits or config.compute_dtype is not None):
         return experts
     if is_stacked(experts):
-        return for_call(config, _at(experts, layer), x, None)
+        return _prepared(config, _at(experts, layer), x, None)
+    if not fits and config.compute_dtype is None:  # the layer's `dtype` applies to biases too
+        return _prepared(config, jax.tree.map(lambda leaf: leaf.astype(rows), experts), x, None)
 
     same_tokens = set(tracked_axes(config.fsdp_axes)) - varying_axes(x)
 
