@@ -1,6 +1,7 @@
 """What works with flax's own layers works with ours."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -10,9 +11,9 @@ from flax import linen as nn
 from flax import nnx
 from jax import P
 from jax.sharding import AxisType
-from support.blocks import SIZES, tokens
+from support.blocks import SIZES, assert_trees_close, tokens
 from support.implementations import make_mesh
-from support.tolerance import assert_same_bits, assert_tokens_close
+from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
 from jax_megamoe import linen
@@ -20,6 +21,10 @@ from jax_megamoe import nnx as our_nnx
 
 LAYERS = pytest.mark.parametrize(
     ("name", "sizes"), [("MoE", SIZES), ("RowParallelLinear", (128, 8))]
+)
+
+NESTED_RESIDUALS = pytest.mark.xfail(
+    raises=ValueError, reason="JAX splits an inner shard_map's residuals over the outer one's axes"
 )
 
 
@@ -63,11 +68,36 @@ def test_a_copy_shares_the_mesh_and_the_workspace():
     workspace.close()
 
 
-@LAYERS
-def test_vmap_over_an_explicit_axis(name, sizes):
+@pytest.mark.parametrize(
+    ("name", "sizes", "is_split"),
+    [
+        ("MoE", SIZES, False),
+        ("RowParallelLinear", (128, 8), True),
+        pytest.param("MoE", SIZES, True, marks=[pytest.mark.long, NESTED_RESIDUALS]),
+    ],
+)
+def test_vmap_over_an_explicit_axis_in_both_passes(name, sizes, is_split):
+    @functools.partial(jax.jit, static_argnums=0)
+    def both(transform, layer, x):
+        y, pull_back = jax.vjp(lambda layer, x: transform(layer)(x), layer, x)
+        return y, pull_back(y)
+
+    mesh, kind = make_mesh("cpu", (2, 2), ("data", "ep"), AxisType.Explicit), getattr(our_nnx, name)
+    wanted = both(lambda layer: layer, kind(*sizes, rngs=nnx.Rngs(0)), tokens(4, 3))
+    with jax.set_mesh(mesh):
+        options = {"mesh": mesh, "axis_name": "ep"} if is_split else {}
+        layer, x = (
+            kind(*sizes, rngs=nnx.Rngs(0), **options),
+            jax.device_put(tokens(4, 3), P("data")),
+        )
+        found = both(jax.vmap, layer, x)
+    assert_trees_close(found, wanted)
+    assert found[0].sharding.is_equivalent_to(x.sharding, 3)
+
+
+def test_vmap_of_a_split_block_over_an_explicit_axis():
     mesh = make_mesh("cpu", (2, 2), ("data", "ep"), AxisType.Explicit)
     with jax.set_mesh(mesh):
-        layer = getattr(our_nnx, name)(*sizes, mesh=mesh, axis_name="ep", rngs=nnx.Rngs(0))
+        block = our_nnx.MoE(*SIZES, mesh=mesh, axis_name="ep", rngs=nnx.Rngs(0))
         x = jax.device_put(tokens(4, 3), P("data"))
-        y = jax.vmap(layer)(x)
-        assert_tokens_close(y, layer(x), (1e-5, 1e-5))
+        assert_trees_close(jax.vmap(block)(x), block(x))
