@@ -8,8 +8,8 @@ CUDA_EXTRA = cuda$(shell nvidia-smi | grep --quiet 'CUDA Version: 12' && echo 12
 EXTRAS = examples$(if $(shell command -v nvidia-smi),$(shell echo ,$(CUDA_EXTRA)))
 NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: run generate test test-long test-sanitized lint bench
-.PHONY: test-examples test-install test-extras test-xla-gpu
+.PHONY: run generate test test-quick test-long test-sanitized lint bench api
+.PHONY: test-examples test-released test-install test-extras test-xla-gpu
 
 run: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
@@ -20,6 +20,9 @@ generate: $(VENV)/.package
 test: $(VENV)/.package $(VENV)/.test
 	$(PYTEST) $(ARGS)
 
+test-quick: $(VENV)/.package $(VENV)/.quick
+	$(PYTEST) @tests/quick.txt $(ARGS)
+
 test-long: $(VENV)/.package $(VENV)/.test
 	$(BIN)/python -m pytest -m long $(ARGS)
 
@@ -28,6 +31,9 @@ test-sanitized: $(VENV)/.package $(VENV)/.test
 
 test-examples: $(VENV)/.package
 	tests/fresh/examples.sh $(BIN)/python
+
+test-released: $(VENV)/.package $(VENV)/.quick
+	tests/fresh/released.sh $(BIN)/python
 
 # These install the last commit into environments of their own. The newest jax needs Python 3.12.
 test-install:
@@ -48,6 +54,9 @@ lint: $(VENV)/.package $(VENV)/.lint
 bench: $(VENV)/.package $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+api: $(VENV)/.package
+	$(BIN)/python tests/support/api_reference.py > docs/api.md
+
 # Build tools live in the environment, so that a rebuild compiles only what changed.
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -62,6 +71,6 @@ $(VENV)/.package: $(VENV)/.tools CMakeLists.txt $(wildcard ffi/*/*.cmake) $(NATI
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable '.[$(EXTRAS)]'
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.tools
+$(VENV)/.quick $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.tools
 	$(PIP) --group $*
 	touch $@

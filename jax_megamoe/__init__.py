@@ -1,4 +1,4 @@
-"""Fused FP8 mixture-of-experts and matmul-with-collective kernels for JAX."""
+"""Mixture-of-experts, grouped matmul and matmul-with-collective kernels for JAX."""
 
 from jax_megamoe import compat
 from jax_megamoe.autotuning import autotune

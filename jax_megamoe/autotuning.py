@@ -51,6 +51,7 @@ def autotune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, dict
 
     Example:
         >>> choices = mm.autotune(mm.mega_moe, x, ids, weights, experts)
+        autotune: ...
     """
     search = _Search(_Program(f, args, kwargs))
     if not search.calls:

@@ -1,8 +1,8 @@
 """Pins the public signatures. A line of public_api.txt may gain a keyword, and nothing else."""
 
-import inspect
 import pathlib
-import re
+
+from support.api_reference import describe
 
 import jax_megamoe as mm
 from jax_megamoe import linen, nnx
@@ -28,18 +28,6 @@ def public_callables():
     for layer in ("nnx.MoE", "nnx.RowParallelLinear"):
         names[layer] = names[layer].__init__  # nnx's metaclass hides them.
     return {name: value for name, value in names.items() if callable(value)}
-
-
-def describe(name, function):
-    """Without annotations, and without what flax and Python add or print differently."""
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in inspect.signature(function).parameters.values()
-        if parameter.name not in ("self", "parent")
-    ]
-    text = str(inspect.Signature(parameters))
-    text = re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text)
-    return name + re.sub(r"<function .*? at 0x\w+>", "<function>", text)
 
 
 def test_signatures_are_as_released():

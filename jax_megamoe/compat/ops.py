@@ -52,7 +52,10 @@ def npu_mm_all_reduce_base(
         axis_name: The mesh axis of the enclosing `shard_map`, in place of `hcom`.
 
     Example:
-        >>> mm.compat.npu_mm_all_reduce_base(x1, x2, "tp", dequant_scale=scale)  # in shard_map
+        >>> y = jax.shard_map(
+        ...     lambda x1, x2: mm.compat.npu_mm_all_reduce_base(x1, x2, "tp"),
+        ...     mesh=mesh, in_specs=(P(None, "tp"), P("tp", None)), out_specs=P(),
+        ... )(x, w)
     """
     _require("reduce_op", reduce_op, "sum")
     _require("comm_turn", comm_turn, 0)
@@ -122,7 +125,10 @@ def npu_quant_mm_reduce_scatter(
         The `(m / R, n)` result, and None in place of torch_npu's placeholder for amax.
 
     Example:
-        >>> y, _ = mm.compat.npu_quant_mm_reduce_scatter(x1, x2, "tp")  # in shard_map
+        >>> y = jax.shard_map(
+        ...     lambda x1, x2: mm.compat.npu_quant_mm_reduce_scatter(x1, x2, "tp")[0],
+        ...     mesh=mesh, in_specs=(P(None, "tp"), P("tp", None)), out_specs=P("tp"),
+        ... )(x, w)
     """
     _require("reduce_op", reduce_op, "sum")
     _require("quant_scale", quant_scale, None)

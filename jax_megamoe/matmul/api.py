@@ -77,7 +77,7 @@ def matmul_all_reduce(
     The other arguments are as for `matmul`. Returns `[..., n]`, the same on every rank.
 
     Example:
-        >>> jax.shard_map(
+        >>> y = jax.shard_map(
         ...     lambda x, w: mm.matmul_all_reduce(x, w, "tp"),
         ...     mesh=mesh, in_specs=(P(None, "tp"), P("tp", None)), out_specs=P(),
         ... )(x, w)
@@ -106,7 +106,7 @@ def matmul_reduce_scatter(
     `residual` has the shape of that run.
 
     Example:
-        >>> jax.shard_map(
+        >>> y = jax.shard_map(
         ...     lambda x, w: mm.matmul_reduce_scatter(x, w, "tp"),
         ...     mesh=mesh, in_specs=(P(None, "tp"), P("tp", None)), out_specs=P("tp"),
         ... )(x, w)
@@ -132,7 +132,7 @@ def all_gather_matmul(
     A `QArray` travels quantised, and each rank's rows keep their own scales.
 
     Example:
-        >>> jax.shard_map(
+        >>> y = jax.shard_map(
         ...     lambda x, w: mm.all_gather_matmul(x, w, "tp"),
         ...     mesh=mesh, in_specs=(P("tp"), P(None, "tp")), out_specs=P(None, "tp"),
         ... )(x, w)

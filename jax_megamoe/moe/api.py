@@ -79,8 +79,9 @@ def mega_moe(
         An array of x's shape and dtype, or bfloat16 for a `QArray`.
 
     Example:
-        >>> ids, weights = mm.route(x @ router, top_k=2)
-        >>> y = mm.mega_moe(x, ids, weights, mm.Experts(gate, up, down).quantize())
+        >>> ids, weights = mm.route(x @ jnp.ones((64, 4)), top_k=2)
+        >>> mm.mega_moe(x, ids, weights, experts.quantize()).shape
+        (8, 64)
     """
     implementation = checks.checked_implementation(implementation, ragged_dot)
     tokens = checks.checked_tokens(x, topk_ids, topk_weights)

@@ -6,13 +6,15 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+__all__ = ["Tuning", "tuned"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     """Choices that change a kernel's speed and memory, never its result.
 
     Attributes:
-        variant: One of `configs.names`, which then runs or raises; "auto" chooses by shape.
+        variant: A config's name, which then runs or raises; "auto" chooses by shape.
         band: How many row tiles take turns on one tile of weights. 0 chooses by shape.
         lead: How many bands gate-and-up runs ahead of down. -1 chooses by shape.
         scratch_budget: Bytes of scratch above which the MoE takes its tokens in chunks.

@@ -26,8 +26,10 @@ class PeerWorkspace:
     runs no collective meanwhile. If you make it do so, leave that collective `spare_sms`.
 
     Example:
-        >>> ws = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=8192, hidden=7168, top_k=6)
-        >>> y = mm.mega_moe(x, ids, weights, experts, axis_name="ep", workspace=ws)  # in shard_map
+        >>> with mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=8, hidden=64, top_k=2) as ws:
+        ...     layer = lambda *args: mm.mega_moe(*args, axis_name="ep", workspace=ws)
+        ...     layer = jax.shard_map(layer, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
+        ...     y = jax.jit(layer)(x, ids, weights, experts).block_until_ready()
 
     Attributes:
         op: "moe" or "matmul".

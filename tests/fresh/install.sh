@@ -24,8 +24,11 @@ done
 rm -r clone/jax_megamoe
 cd clone
 
-install hypothesis pytest pytest-xdist
-run_tests tests/{compat,matmul,moe,quant,runtime}
+# What a release of jax can change: tracing, transformations, sharding and the boundary. The kernels'
+# arithmetic is the same on any.
+install flatbuffers hypothesis pytest pytest-xdist
+run_tests @tests/quick.txt tests/runtime tests/moe/test_{collectives,composed,reference}.py \
+  tests/matmul/test_collectives.py tests/quant/test_convert.py
 
 install "$wheel[flax]" optax
 run_tests tests/layers tests/test_public_api.py
