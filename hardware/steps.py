@@ -65,6 +65,7 @@ def all_steps(setting: Setting) -> list[Step]:
     ]
     patience = _REHEARSAL_PATIENCE if setting.rehearse else 1
     common = {"PATH": _PATH, "CUDA_VISIBLE_DEVICES": "".join(setting.gpus[:1])}
+    common["MEGAMOE_CACHE"] = str(setting.scratch)  # So that the defaults are what is timed.
     common |= _importing_from(ROOT, ROOT / "tests")
     common |= {"JAX_PLATFORMS": "cpu"} if setting.rehearse else {}
     return [

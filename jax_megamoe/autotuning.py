@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -29,6 +30,8 @@ _SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
 """What is tried after the variants, one field at a time."""
 
 _LEAST_GAIN = 0.01  # Less is taken for noise.
+_MOST_COPIES, _COPIED_BYTES = 8, 2 << 30
+_SPARE_SCRATCH = 256 << 20  # What a candidate may take beyond the default, which is known to fit.
 _ROUNDS, _BURST_SECONDS, _LONGEST_BURST = 5, 0.02, 200
 
 Tunings = dict[str, Tuning]
@@ -56,6 +59,8 @@ def autotune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, dict
     search = _Search(_Program(f, args, kwargs))
     if not search.calls:
         print("autotune: f makes no call of a kernel that has configs on this machine")
+    else:
+        choices.prepare()
     for number, call in enumerate(search.calls.values(), 1):
         shape = list(call.results["y"].shape)
         title = f"autotune: {call.op} {shape}, call {number} of {len(search.calls)}"
@@ -69,14 +74,14 @@ def autotune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, dict
 
 
 class _Program:
-    """`f` on its arguments, of which only arrays are traced."""
+    """`f` on several copies of its arrays, so that neither L2 nor the host sets the pace."""
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._f, self._arguments = f, (args, kwargs)
-        arrays = enumerate(jax.tree.leaves(self._arguments))
-        self._arrays = {
-            i: jax.device_put(a) for i, a in arrays if isinstance(a, jax.Array | np.ndarray)
-        }
+        leaves = enumerate(jax.tree.leaves(self._arguments))
+        arrays = {i: leaf for i, leaf in leaves if isinstance(leaf, jax.Array | np.ndarray)}
+        count = min(_MOST_COPIES, 1 + _COPIED_BYTES // (1 + sum(a.nbytes for a in arrays.values())))
+        self._copies = [arrays, *(jax.tree.map(jnp.copy, arrays) for _ in range(count - 1))]
 
     def compiled(self, chooser: choices.Chooser) -> Callable[[], Any]:
         def call(arrays: dict[int, jax.Array]) -> Any:
@@ -85,8 +90,9 @@ class _Program:
             return self._f(*args, **kwargs)
 
         with choices.chosen_by(chooser):
-            compiled = jax.jit(call).lower(self._arrays).compile()
-        return lambda: compiled(self._arrays)
+            compiled = jax.jit(lambda copies: list(map(call, copies))).lower(self._copies).compile()
+        self._copies = jax.device_put(self._copies, compiled.input_shardings[0][0])
+        return lambda: compiled(self._copies)
 
 
 class _Search:
@@ -113,7 +119,9 @@ class _Search:
             tried = self.tunings | {key: tuning}
             run = self._program.compiled(lambda call, tried=tried: tried[call.describe()])  # type: ignore[misc]
             if not self._has_the_same_bits(run):
-                warnings.warn(f"{title}: refused {fields}, which changes the result", stacklevel=3)
+                warnings.warn(
+                    f"{title}: refused {fields}, which changes the result or fails", stacklevel=3
+                )
             elif _speedup(self._best, run) > 1 + _LEAST_GAIN:
                 self._best, self.tunings = run, tried
         return 1.0 if self._best is first else _speedup(first, self._best)
@@ -121,14 +129,24 @@ class _Search:
     def _candidates(self, call: KernelCall) -> Iterator[Tuning]:
         """Each differs in one field from the best so far."""
         variants: Any = [config.name for config in call.configs() if "timeline" not in config.name]
+        most_scratch = min(config.scratch_bytes for config in call.configs()) + _SPARE_SCRATCH
         for field, values in ({"variant": variants} | _SETTINGS.get(call.op, {})).items():
             for value in values:
                 tuning = dataclasses.replace(self.tunings[call.describe()], **{field: value})
-                if call.takes(tuning):
+                if call.takes(tuning) and _scratch_bytes(call, tuning) <= most_scratch:
                     yield tuning
 
     def _has_the_same_bits(self, run: Callable[[], Any]) -> bool:
-        return bool(_of_every_process(_bits_of(run()) == self._bits).all())
+        try:
+            is_same = _bits_of(run()) == self._bits
+        except jax.errors.JaxRuntimeError:
+            is_same = False
+        return bool(_of_every_process(is_same).all())
+
+
+def _scratch_bytes(call: KernelCall, tuning: Tuning) -> int:
+    configs = dataclasses.replace(call, tuning=tuning).configs()
+    return min(each.scratch_bytes for each in configs if tuning.variant in ("auto", each.name))
 
 
 def _bits_of(result: Any) -> list[bytes]:

@@ -66,6 +66,7 @@ def _call(
     attributes |= {
         "rows": options.format.rows.name,
         "depth_first": int(options.format.layout == "in_out"),
+        "spread": options.spread,  # No handler reads it, but the best config depends on it.
         "timeline_events": timeline_events,
     }
     return KernelCall(

@@ -26,7 +26,8 @@ _in_place_of_the_file: contextvars.ContextVar[Chooser | None] = contextvars.Cont
 
 def path() -> pathlib.Path:
     caches = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_megamoe")
-    return pathlib.Path(os.environ.get("MEGAMOE_CACHE") or caches, "tuning.json").expanduser()
+    folder = os.path.expanduser(os.environ.get("MEGAMOE_CACHE") or caches)
+    return pathlib.Path(folder, "tuning.json")
 
 
 def for_call(call: "KernelCall") -> Tuning:
@@ -60,10 +61,16 @@ def changed_fields(tuning: Tuning) -> dict[str, Any]:
     return dict(sorted(dataclasses.asdict(tuning).items() - dataclasses.asdict(DEFAULT).items()))
 
 
+def prepare() -> None:
+    """Raises `OSError` if nothing could be stored."""
+    path().parent.mkdir(parents=True, exist_ok=True)
+    path().with_suffix(".lock").touch()
+
+
 def store(call: "KernelCall", tuning: Tuning) -> None:
     """Writers take turns, and a reader sees the whole file or the one before."""
     file = path()
-    file.parent.mkdir(parents=True, exist_ok=True)
+    prepare()
     with file.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         versions = _read()

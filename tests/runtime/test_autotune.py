@@ -31,6 +31,7 @@ product = functools.partial(mm.matmul, implementation="interpret")
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("MEGAMOE_CACHE", str(tmp_path / "new"))
     monkeypatch.setattr(choice, "_warned_of", set())
+    monkeypatch.setattr(autotuning, "_MOST_COPIES", 2)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Other tests would compile again.
     return tmp_path / "new" / "tuning.json"
 

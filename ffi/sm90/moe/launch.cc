@@ -84,10 +84,11 @@ struct Plan {
 };
 
 // Far enough ahead that a band's gate-and-up tiles have finished when its first down tile is taken.
-// Small tiles leave so few rows to keep in L2 that all of gate-and-up may as well go first.
+// Few rows for each expert all stay in L2, so there all of gate-and-up may as well go first.
 int default_lead(const Variant& variant, const Plan& plan, int blocks) {
-  const int in_flight = row_tiles_in_flight(variant, plan.chunk, blocks);
-  return variant.config.rows <= 64 ? kMaxLead : 1 + ceil_div(3 * in_flight, 4 * plan.sizing.band);
+  const MoeShape& shape = plan.chunk;
+  if (int64_t{shape.num_tokens} * shape.top_k <= 32 * shape.num_experts) return kMaxLead;
+  return 1 + ceil_div(3 * row_tiles_in_flight(variant, shape, blocks), 4 * plan.sizing.band);
 }
 
 // Whole bands, since each block's first tile may be any of a band's.
