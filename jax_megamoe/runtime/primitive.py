@@ -73,34 +73,29 @@ def define_primitive(
         pairs = zip(leaves, dims, strict=True)
         moved = [leaf if dim is None else jax.numpy.moveaxis(leaf, dim, 0) for leaf, dim in pairs]
         batched = tree.unflatten([dim is not None for dim in dims])
-        specs = [jax.typeof(leaf).sharding.spec for leaf in moved]
-        # The other axes of an operand are never sharded, so any name here is the mapped axis's.
-        split = next((spec[0] for spec in specs if spec and spec[0]), None)
-
-        def rule(*leaves: jax.Array) -> jax.Array:
-            return batch(tree.unflatten(leaves), batched, options)
-
-        if split is None:
-            return rule(*moved), 0
-        in_specs = tuple(jax.P() if dim is None else jax.P(split) for dim in dims)
-        mesh = next(
-            jax.typeof(leaf).sharding.mesh
-            for leaf, spec in zip(moved, specs, strict=True)
-            if any(spec)
-        )
-        on_each_rank = jax.shard_map(
-            rule,
-            mesh=mesh,
-            in_specs=in_specs,
-            out_specs=jax.P(split),
-            axis_names=set(axes.as_axes(split)),
-        )
-        return on_each_rank(
-            *map(jax.reshard, moved, (jax.NamedSharding(mesh, s) for s in in_specs))
-        ), 0
+        return _where_it_lies(lambda *a: batch(tree.unflatten(a), batched, options), moved, dims), 0
 
     batching.primitive_batchers[primitive] = map_over
     return bind
+
+
+def _where_it_lies(rule: Callable[..., jax.Array], leaves: list[jax.Array], dims: Any) -> jax.Array:
+    """Applies a batching rule on each rank, if the mapped axis is sharded over Explicit axes."""
+    # The other axes of an operand are never sharded, so any name here is the mapped axis's.
+    shardings = (jax.typeof(leaf).sharding for leaf in leaves)
+    if (sharding := next((each for each in shardings if any(each.spec)), None)) is None:
+        return rule(*leaves)
+    mesh, split = sharding.mesh, jax.P(sharding.spec[0])
+
+    def placed(leaf: jax.Array, spec: jax.P) -> jax.Array:
+        return jax.reshard(leaf, jax.NamedSharding(mesh, spec))
+
+    if mesh.manual_axes:  # JAX cannot differentiate a second shard_map here, so all ranks do all.
+        return placed(rule(*(placed(leaf, jax.P()) for leaf in leaves)), split)
+    specs = tuple(jax.P() if dim is None else split for dim in dims)
+    names = set(axes.as_axes(split[0]))
+    on_each_rank = jax.shard_map(rule, mesh=mesh, in_specs=specs, out_specs=split, axis_names=names)
+    return on_each_rank(*map(placed, leaves, specs))
 
 
 def one_call_each(call: Callable[[Any], jax.Array], operands: Any, batched: Any) -> jax.Array:

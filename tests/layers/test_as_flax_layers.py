@@ -23,10 +23,6 @@ LAYERS = pytest.mark.parametrize(
     ("name", "sizes"), [("MoE", SIZES), ("RowParallelLinear", (128, 8))]
 )
 
-NESTED_RESIDUALS = pytest.mark.xfail(
-    raises=ValueError, reason="JAX splits an inner shard_map's residuals over the outer one's axes"
-)
-
 
 @LAYERS
 def test_an_inline_initialiser_compiles_nothing_anew(name, sizes, caplog):
@@ -73,7 +69,7 @@ def test_a_copy_shares_the_mesh_and_the_workspace():
     [
         ("MoE", SIZES, False),
         ("RowParallelLinear", (128, 8), True),
-        pytest.param("MoE", SIZES, True, marks=[pytest.mark.long, NESTED_RESIDUALS]),
+        pytest.param("MoE", SIZES, True, marks=pytest.mark.long),
     ],
 )
 def test_vmap_over_an_explicit_axis_in_both_passes(name, sizes, is_split):
