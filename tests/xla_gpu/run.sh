@@ -14,7 +14,7 @@ install --upgrade jax-cuda13-plugin
 newest=$("$python" -c 'from importlib.metadata import version; print(version("jax-cuda13-plugin"))')
 
 for version in "$newest" 0.11.2 0.10.2; do
-  install {jax,jaxlib,jax-cuda13-plugin}=="$version"
+  install {jax,jaxlib,jax-cuda13-plugin}=="$version" flax
   echo "== XLA's GPU compiler, from jax $version"
   # The checkout stays off the path, since its package has no native modules.
   JAX_PLATFORMS=cpu "$python" -P -m pytest -o pythonpath=tests -n auto --maxprocesses 8 --quiet \

@@ -5,12 +5,14 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 from support import h100
 from support.hlo import Program
 
 import jax_megamoe as mm
-from jax_megamoe.nnx import MoE
+
+# The newest jax may come before a flax that imports on it.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+MoE = pytest.importorskip("jax_megamoe.nnx").MoE
 
 LAYERS, HIDDEN, INTERMEDIATE, EXPERTS, VOCABULARY = 24, 1024, 512, 32, 49155
 

@@ -192,14 +192,20 @@ def compile_with_peers(wrap, **options):
     return h100.compile_for_eight(model, *shapes, in_specs=RANKS, out_specs=RANKS, **options)
 
 
+def in_flight_across_the_layer(program):
+    """The backward pass's grouped products wait for no peer."""
+    return [step.in_flight for step in program.kernels if "_moe_cuda" in step.instruction.rest]
+
+
 @pytest.mark.parametrize("wrap", [beside_a_mean, scan_beside_a_gather, under_grad])
 def test_no_collective_is_in_flight_across_the_peer_kernel(wrap, monkeypatch):
     program = compile_with_peers(wrap)
     assert program.collectives
-    assert [step.in_flight for step in program.kernels] == [()]
+    assert in_flight_across_the_layer(program) == [()]
 
     monkeypatch.setattr(kernel_call, "_apart_from_collectives", lambda call, axes: call)
-    assert compile_with_peers(wrap).kernels[0].in_flight, "this program no longer shows the fault"
+    unguarded = in_flight_across_the_layer(compile_with_peers(wrap))
+    assert unguarded != [()], "this program no longer shows the fault"
 
 
 @pytest.mark.parametrize(

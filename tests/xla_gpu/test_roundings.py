@@ -65,4 +65,4 @@ def test_the_layer_in_jnp_rounds_its_tokens_its_intermediate_and_its_weights(bac
         jax.grad(layer, (0, 2)) if backward else layer, X, *routing, gate
     )
     assert rounds_to(program, "f8e4m3fn") >= 2 + 3
-    assert rounds_to(program, "bf16")
+    assert backward or rounds_to(program, "bf16")  # Down's results, which only the forward needs.
