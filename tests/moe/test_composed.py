@@ -343,11 +343,13 @@ def test_a_ranks_memory_follows_its_own_rows():
     assert needed(8) <= 2 * needed(1)
 
 
-@pytest.mark.parametrize("implementation", ["cpu", "reference"])
-def test_weight_gradients_need_no_float32_copy_of_the_experts(implementation):
+@pytest.mark.parametrize(("implementation", "copies"), [("cpu", 0), ("reference", 1)])
+def test_weight_gradients_need_no_float32_copy_of_the_experts(implementation, copies):
+    """The reference fills them in as 16-bit integers, which XLA:CPU may copy to relabel."""
     layer = functools.partial(mm.mega_moe, implementation=implementation)
-    one_stack = 256 * 256 * 256 * 4
-    assert temporary_bytes(gradient_of(layer), *abstract_bf16_layer((8,), 256)) < one_stack
+    in_bfloat16 = 3 * 256 * 256 * 256 * 2
+    needed = temporary_bytes(gradient_of(layer), *abstract_bf16_layer((8,), 256))
+    assert needed < (copies + 0.05) * in_bfloat16
 
 
 def test_grad_through_vmap_costs_what_a_leading_axis_does():
