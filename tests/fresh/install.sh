@@ -30,7 +30,7 @@ install flatbuffers hypothesis pytest pytest-xdist
 run_tests @tests/quick.txt tests/runtime tests/moe/test_{collectives,composed,reference}.py \
   tests/matmul/test_collectives.py tests/quant/test_convert.py
 
-install "$wheel[flax]" optax
+install "$wheel[flax,checkpoints]" optax orbax-checkpoint
 run_tests tests/layers tests/test_public_api.py
 
 # This release crashes on empty shards unless the ops leave them unused.

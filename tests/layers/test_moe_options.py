@@ -28,6 +28,7 @@ ONE_CALL = {
     "identity_experts": 4,
     "logit_cap": 2.0,
     "use_expert_scale": True,
+    "use_global_scale": True,  # Ahead of a norm, its gradient would be only rounding.
     "use_output_bias": True,
 }
 TWO_CALLS = {
@@ -38,7 +39,6 @@ TWO_CALLS = {
     "weigh_inputs": True,
     "shared_intermediate": 192,
     "shared_weighting": "joint",
-    "use_global_scale": True,
     "norms": NORMS,
 }
 EACH = pytest.mark.parametrize("options", [ONE_CALL, TWO_CALLS], ids=["one call", "two calls"])
@@ -74,6 +74,7 @@ def test_a_mesh_gives_one_devices_result_and_gradients(options):
             {
                 "router": (128, 12),
                 "expert_scale": (12,),
+                "global_scale": (1,),
                 "shared_router": (128, 2),
                 "output_bias": (128,),
                 **dict.fromkeys(["gate", "up"], (8, 64, 128)),
@@ -86,7 +87,6 @@ def test_a_mesh_gives_one_devices_result_and_gradients(options):
             TWO_CALLS,
             {
                 "router": (128, 9),
-                "global_scale": (1,),
                 **dict.fromkeys(["up", "down"], (8, 64, 64)),
                 "shared_up": (1, 192, 128),
                 "shared_down": (1, 128, 192),

@@ -208,9 +208,9 @@ def test_msgpack_keeps_every_bit_and_the_size_in_memory(format, bits):
     jax.tree.map(assert_same_bits, arrays, saved)
     nnx.replace_by_pure_dict(state, jax.device_put(arrays))
 
-    compiled = jax.jit(lambda state: nnx.merge(graph, state)(x)).lower(state).compile()
-    assert_tokens_close(compiled(state), layer(x), (1e-5, 1e-5))
-    held = compiled.memory_analysis().argument_size_in_bytes
+    compiled = jax.jit(lambda state, x: nnx.merge(graph, state)(x)).lower(state, x).compile()
+    assert_tokens_close(compiled(state, x), layer(x), (1e-5, 1e-5))
+    held = compiled.memory_analysis().argument_size_in_bytes - x.nbytes
     assert 8 * held / (512 * 192) == pytest.approx(bits, abs=0.15)  # the bias and a row's scales
 
 
