@@ -92,6 +92,13 @@ def test_masters_that_lie_in_out_get_their_gradients_so(platform):
 
 
 @on_each_platform
+def test_a_float32_backward_pass_rounds_a_bfloat16_gradient_once(platform):
+    case = masters()
+    case.x = case.x.astype(jnp.bfloat16)
+    case.check_gradients(gradients(layer_of(case), case), DY, platform)
+
+
+@on_each_platform
 def test_frozen_fp8_experts_pass_gradients_to_x_and_the_router(platform):
     """The loss is so small that an FP8 cotangent would round to zero."""
     case = masters()

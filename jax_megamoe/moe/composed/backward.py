@@ -22,7 +22,7 @@ from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.formats import widened
-from jax_megamoe.runtime.arguments import values
+from jax_megamoe.runtime.arguments import promoted, values
 from jax_megamoe.runtime.axes import count_ranks
 
 _F32 = np.dtype(jnp.float32)
@@ -116,7 +116,7 @@ def _through_chunk(
             projection.rows_gradient(douts[name], dtype) for name, projection in inward.items()
         )
         dx = functools.reduce(jnp.add, map(slots.sum_by_token, drows))
-        dx = dx.astype(formats.for_partial_sums(request.x))
+        dx = dx.astype(formats.for_partial_sums(promoted(request.x, dtype)))
 
     def if_wanted(gradient: jax.Array, wanted: Any) -> jax.Array | None:
         return None if wanted is None else jnp.where(slots.group_sizes.any(), gradient, 0)
