@@ -23,7 +23,9 @@ FP8 = jnp.float8_e4m3fn
     ("tokens", "hidden", "intermediate"), [(140, 384, 256), (8, 128, 4224), (8, 8192, 256)]
 )
 def test_unusual_widths(implementation, form, tokens, hidden, intermediate):
-    case = form.case(tokens, hidden, intermediate, experts=2, top_k=1)
+    # Every wide bfloat16 token has values halfway between two int8 codes, and either is right.
+    dtype = np.float32 if form.compute_dtype == jnp.int8 else form.x_dtype
+    case = form.case(tokens, hidden, intermediate, experts=2, top_k=1, dtype=dtype)
     case.check(case.run(implementation), implementation)
 
 
