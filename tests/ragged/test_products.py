@@ -130,14 +130,27 @@ def test_any_other_pair_is_right_by_default():
     )
 
 
-@everywhere
-@pytest.mark.parametrize(
+any_sizes = pytest.mark.parametrize(
     "sizes",
     [[0, 0, 0], [40, 0, 0], [-5, 7, -(2**31)], [30, 30, 30], [2**31 - 1, 2**31 - 1, 5]],
     ids=str,
 )
+
+
+@everywhere
+@any_sizes
 def test_any_sizes_stay_inside_the_operands(implementation, sizes):
     check(implementation, *floats(False, 16, 24, 40, 3), np.array(sizes, np.int32))
+
+
+@pytest.mark.parametrize("implementation", NATIVE)
+@any_sizes
+@pytest.mark.parametrize("name", ["fp8", "int4"])
+def test_any_sizes_stay_inside_the_scales(implementation, sizes, name):
+    lhs = draw(40, 160)
+    if name == "fp8":
+        lhs = to_numpy(mm.quantize(lhs, E4M3, (1, 128)))
+    check(implementation, lhs, quantised(name, 3, n=24), np.array(sizes, np.int32), True)
 
 
 @pytest.mark.parametrize("implementation", ALL)
@@ -170,11 +183,9 @@ def test_every_config_and_schedule_gives_the_same_bits(implementation):
 
 
 @pytest.mark.parametrize("implementation", NATIVE)
-def test_a_thousand_groups(implementation):
+@pytest.mark.parametrize("spoiled", [False, True], ids=["in range", "negative and huge"])
+def test_a_thousand_groups(implementation, spoiled):
     sizes = np.random.default_rng(0).poisson(0.1, 1024).astype(np.int32)
-    lhs, rhs = floats(False, 8, 8, 120, 1024)
-    y = mm.ragged_dot(lhs, rhs, sizes, preferred_element_type=F32, implementation=implementation)
-    expected = np.einsum(
-        "mk,mkn->mn", lhs[: sizes.sum()].astype(float), rhs.repeat(sizes, 0).astype(float)
-    )
-    np.testing.assert_allclose(y[: sizes.sum()], expected, atol=1e-5)
+    if spoiled:
+        sizes[::7], sizes[700:] = -(2**31), 2**31 - 1
+    check(implementation, *floats(False, 8, 8, 120, 1024), sizes, out=F32)
