@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 import jax_megamoe as mm
-from benchmarks import harness, host, layers, random_layer
+from benchmarks import harness, host, layers, random_layer, transformers_peer
 from benchmarks.harness import Contender, Step
-from benchmarks.random_layer import ROTATED_BYTES, TOKENS, Batch, Format
+from benchmarks.random_layer import GRANITE, ROTATED_BYTES, TOKENS, Batch, Format
 from benchmarks.report import Section, milliseconds
-
-GRANITE = layers.LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
 
 FORMATS = {
     "f32": Format(jnp.float32),
@@ -38,11 +35,7 @@ def layer(seconds: float) -> Iterator[Section]:
     """The CPU kernel beside transformers' experts module, in both of its CPU implementations."""
     comparisons = []
     for workload, batches in _workloads():
-        peers = [
-            Contender(f"{label} {kind}", functools.partial(_transformers, batches, dtype, kind))
-            for label, dtype in (("f32", "float32"), ("bf16", "bfloat16"))
-            for kind in ("eager", "grouped_mm")
-        ]
+        peers = transformers_peer.contenders(functools.partial(_transformers, batches))
         comparisons.append(harness.compare(workload, _ours("cpu", batches), peers, seconds))
     yield Section("CPU kernel beside transformers", comparisons, host.machine())
 
@@ -52,10 +45,8 @@ def formats(seconds: float) -> Iterator[Section]:
     comparisons = []
     for name, form in FORMATS.items():
         experts = random_layer.experts_in(GRANITE, form)
-        function, copies = (
-            random_layer.layer("cpu", form.compute_dtype),
-            random_layer.copies(experts),
-        )
+        function = random_layer.layer("cpu", form.compute_dtype)
+        copies = random_layer.copies(experts)
         for num_tokens in TOKENS:
             batches = random_layer.batches(GRANITE, num_tokens)
             workload = random_layer.workload(
@@ -109,10 +100,8 @@ def _memory(implementation: str, batch: Batch) -> int:
 def _workloads() -> Iterator[tuple[harness.Workload, list[Batch]]]:
     stored, tolerance = _fp8_copies()[0], layers.FP8_TOLERANCE
     for num_tokens, routing in itertools.product(TOKENS, layers.ROUTINGS):
-        name, batches = (
-            f"T = {num_tokens}, {routing}",
-            random_layer.batches(GRANITE, num_tokens, routing),
-        )
+        name = f"T = {num_tokens}, {routing}"
+        batches = random_layer.batches(GRANITE, num_tokens, routing)
         yield random_layer.workload(name, GRANITE, batches, stored, tolerance), batches
 
 
@@ -139,19 +128,7 @@ def _ragged_dot(batches: list[Batch]) -> Step:
 
 @functools.cache
 def _transformers_copies(dtype: str) -> list[Any]:
-    import torch
-    from transformers.models.granitemoe import modeling_granitemoe as granite
-
-    config = granite.GraniteMoeConfig(
-        hidden_size=GRANITE.hidden,
-        intermediate_size=GRANITE.intermediate,
-        num_local_experts=GRANITE.num_experts,
-        num_experts_per_tok=GRANITE.top_k,
-    )
-    module, experts = granite.GraniteMoeExperts(config), random_layer.experts(GRANITE)
-    weights = {"gate_up_proj": np.hstack([experts.gate, experts.up]), "down_proj": experts.down}
-    module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-    module = module.to(getattr(torch, dtype)).eval()
+    module = transformers_peer.module(dtype).eval()
     nbytes = sum(parameter.nbytes for parameter in module.parameters())
     return harness.rotation(module, nbytes, ROTATED_BYTES, copy.deepcopy)
 
@@ -159,11 +136,8 @@ def _transformers_copies(dtype: str) -> list[Any]:
 def _transformers(batches: list[Batch], dtype: str, implementation: str) -> Step:
     import torch
 
-    def floats(array: np.ndarray) -> Any:
-        return torch.from_numpy(array.astype(np.float32)).to(getattr(torch, dtype))
-
     copies = _transformers_copies(dtype)
-    inputs = [(floats(x), torch.from_numpy(ids).long(), floats(w)) for x, ids, w in batches]
+    inputs = [transformers_peer.inputs(batch, dtype) for batch in batches]
 
     @torch.inference_mode()
     def step(index: int) -> Any:

@@ -13,6 +13,7 @@ from benchmarks import harness, layers
 from benchmarks.harness import Step
 from benchmarks.layers import LayerShape
 
+GRANITE = LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
 TOKENS = (1, 16, 512)
 ROTATED_BYTES = 400_000_000
 

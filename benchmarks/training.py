@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_megamoe as mm
-from benchmarks import harness, host, layers
+from benchmarks import harness, host, random_layer, transformers_peer
 from benchmarks.harness import Contender, Step
+from benchmarks.random_layer import GRANITE, Batch, Format
 from benchmarks.report import Section, milliseconds
 
-GRANITE = layers.LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
 TOKENS, RANK = 512, 8
 
 _TOLERANCE = 0.03  # Of a row of x's gradient. transformers rounds every step to bfloat16.
@@ -26,12 +26,9 @@ def step(seconds: float) -> Iterator[Section]:
     flops = 3 * GRANITE.flops(np.asarray(ids))
     workload = harness.Workload(f"T = {TOKENS}", harness.rows_within(exact, _TOLERANCE), flops)
     ours = Contender('"cpu"', lambda: _step(_gradients((0, 2, 3), "cpu"), *arguments, None))
-    peers = [
-        Contender(f"{label} {kind}", functools.partial(_transformers, dtype, kind))
-        for label, dtype in (("f32", "float32"), ("bf16", "bfloat16"))
-        for kind in ("eager", "grouped_mm")
-    ]
-    comparison = harness.compare(workload, ours, peers, seconds)
+    comparison = harness.compare(
+        workload, ours, transformers_peer.contenders(_transformers), seconds
+    )
     yield Section("Training step beside transformers", [comparison], host.machine())
 
 
@@ -65,14 +62,13 @@ def _adapter(inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
     return jnp.asarray(a / inputs**0.5), jnp.asarray(b / 100)
 
 
+def _batch() -> Batch:
+    return random_layer.batches(GRANITE, TOKENS)[0]
+
+
 @functools.cache
 def _arguments() -> tuple[jax.Array, jax.Array, jax.Array, mm.Experts]:
-    hidden, intermediate, count, _ = GRANITE
-    gate, up = _normal(2, count, intermediate, hidden) / hidden**0.5
-    down = _normal(count, hidden, intermediate) / intermediate**0.5
-    x, *matrices = (jnp.asarray(a, jnp.bfloat16) for a in (_normal(TOKENS, hidden), gate, up, down))
-    ids, weights = map(jnp.asarray, layers.random_routing(GRANITE, TOKENS, "uniform"))
-    return x, ids, weights, mm.Experts(*matrices)
+    return *jax.device_put(_batch()), random_layer.experts_in(GRANITE, Format(jnp.bfloat16))
 
 
 def _gradients(argnums: tuple[int, ...], implementation: str) -> Callable[..., Any]:
@@ -89,27 +85,14 @@ def _step(function: Callable[..., Any], *arguments: Any) -> Step:
 
 def _transformers(dtype: str, implementation: str) -> Step:
     import torch
-    from transformers.models.granitemoe import modeling_granitemoe as granite
 
-    def floats(array: Any) -> Any:
-        return torch.from_numpy(np.array(array, np.float32)).to(getattr(torch, dtype))
-
-    x, ids, weights, experts = _arguments()
-    config = granite.GraniteMoeConfig(
-        hidden_size=GRANITE.hidden,
-        intermediate_size=GRANITE.intermediate,
-        num_local_experts=GRANITE.num_experts,
-        num_experts_per_tok=GRANITE.top_k,
-    )
-    config._experts_implementation = implementation
-    module = granite.GraniteMoeExperts(config).to(getattr(torch, dtype))
-    gate_and_up = floats(jnp.hstack([experts.gate, experts.up]))
-    module.load_state_dict({"gate_up_proj": gate_and_up, "down_proj": floats(experts.down)})
-    rows, factors = floats(x).requires_grad_(), floats(weights).requires_grad_()
-    chosen = torch.from_numpy(np.array(ids)).long()
+    module = transformers_peer.module(dtype)
+    module.config._experts_implementation = implementation
+    x, ids, weights = transformers_peer.inputs(_batch(), dtype)
+    leaves = [x.requires_grad_(), weights.requires_grad_(), *module.parameters()]
 
     def train(index: int) -> Any:
-        y = module(rows, chosen, factors)
-        return torch.autograd.grad(y, [rows, factors, *module.parameters()], y.detach())[0]
+        y = module(x, ids, weights)
+        return torch.autograd.grad(y, leaves, y.detach())[0]
 
     return train
