@@ -4,15 +4,14 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_megamoe.matmul.operands import Matrix
-from jax_megamoe.quant import QArray, as_qarray, is_quantized, require_whole_blocks
-from jax_megamoe.runtime.axes import require_unsharded
+from jax_megamoe.runtime.arguments import FLOATS, float_array, float_or_quantized
 
-FLOATS = (np.dtype(jnp.float16), np.dtype(jnp.bfloat16), np.dtype(jnp.float32))
+
+def matrix(value: Any, name: str) -> Matrix:
+    return float_or_quantized(name, value, symbolic=True)
 
 
 def factors(x: Any, w: Any, transpose_w: bool) -> tuple[Matrix, Matrix]:
@@ -38,7 +37,7 @@ def term(value: Any, name: str, *shapes: tuple[int, ...]) -> jax.Array | None:
     """An optional float array that is added to the product, and has one of `shapes`."""
     if value is None:
         return None
-    array = _float_array(value, name, "")
+    array = float_array(name, value, symbolic=True)
     if array.shape not in shapes:
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"{name} must have shape {expected} on each rank; got {array.shape}")
@@ -62,23 +61,3 @@ def axis_from_end(axis: Any, name: str, ndim: int) -> int:
     if not -ndim <= index < ndim:
         raise ValueError(f"{name} must be in [{-ndim}, {ndim}), as x has {ndim} axes; got {index}")
     return index % ndim - ndim
-
-
-def matrix(value: Any, name: str) -> Matrix:
-    q: QArray | None = as_qarray(value)
-    if q is None:
-        return _float_array(value, name, ", or a QArray that gives its elements a scale")
-    require_whole_blocks(q, name)
-    require_unsharded(q, name)
-    return lax.stop_gradient(jax.tree.map(jnp.asarray, q))
-
-
-def _float_array(value: Any, name: str, alternative: str) -> jax.Array:
-    array = jnp.asarray(value) if hasattr(value, "dtype") and not is_quantized(value) else None
-    if array is None or array.dtype not in FLOATS:
-        got = type(value).__name__ if array is None else array.dtype
-        raise TypeError(
-            f"{name} must be a float16, bfloat16 or float32 array{alternative}; got {got}"
-        )
-    require_unsharded(array, name)
-    return array

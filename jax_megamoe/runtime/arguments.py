@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.quant import QArray, as_qarray, dequantize, layout, require_whole_blocks
+from jax_megamoe.quant import (
+    QArray,
+    as_qarray,
+    dequantize,
+    is_quantized,
+    layout,
+    require_whole_blocks,
+)
 from jax_megamoe.quant.formats import widened
 from jax_megamoe.runtime.axes import require_unsharded
 
@@ -16,8 +23,9 @@ FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 _INT32_MAX = 2**31 - 1
 
 
-def float_array(name: str, value: Any, otherwise: str = "") -> jax.Array:
-    _require_array(name, value)
+def float_array(name: str, value: Any, otherwise: str = "", *, symbolic: bool = False) -> jax.Array:
+    """`otherwise` is what else the op would take, and `symbolic` whether it takes such sizes."""
+    _require_array(name, value, symbolic)
     value = jnp.asarray(value)
     if value.dtype not in FLOATS:
         allowed = f"bfloat16, float16 or float32 {otherwise}".strip()
@@ -26,10 +34,11 @@ def float_array(name: str, value: Any, otherwise: str = "") -> jax.Array:
     return value
 
 
-def float_or_quantized(name: str, value: Any) -> Any:
+def float_or_quantized(name: str, value: Any, *, symbolic: bool = False) -> Any:
     """A `QArray` comes back as a constant."""
     if (q := as_qarray(value)) is None:
-        return float_array(name, value, "or a QArray")
+        otherwise = "or a QArray that gives its elements a scale"
+        return float_array(name, value, otherwise, symbolic=symbolic)
     require_whole_blocks(q, name)
     q = jax.tree.map(jnp.asarray, q)
     require_unsharded(q, name)
@@ -71,10 +80,10 @@ def promoted(*dtypes: np.dtype) -> np.dtype:
     return dtypes[0] if len(set(dtypes)) == 1 else np.dtype(jnp.float32)
 
 
-def _require_array(name: str, value: Any) -> None:
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+def _require_array(name: str, value: Any, symbolic: bool = False) -> None:
+    if is_quantized(value) or not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
-    if any(map(jax.export.is_symbolic_dim, value.shape)):
+    if not symbolic and any(map(jax.export.is_symbolic_dim, value.shape)):
         raise NotImplementedError(
             f"{name} has the symbolic shape {value.shape}, but this op is configured for each "
             "shape: export it once for each size, and pad to the next"

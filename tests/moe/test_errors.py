@@ -28,7 +28,7 @@ def floats():
 # What differs from a good call, the error, and what it must say.
 BAD_CALLS = [
     (lambda: {"x": np.ones((24, 256), np.int32)}, TypeError, "x must be bfloat16.*got int32"),
-    (lambda: {"x": np.ones((24, 256), FP8)}, TypeError, "or a QArray, got float8_e4m3fn"),
+    (lambda: {"x": np.ones((24, 256), FP8)}, TypeError, "or a QArray .*, got float8_e4m3fn"),
     (lambda: {"x": [[1.0]]}, TypeError, "x must be an array, got list"),
     (lambda: {"x": np.ones((24, 192))}, ValueError, r"experts.gate must be .* H = 192"),
     (lambda: {"x": np.ones((23, 256))}, ValueError, r"topk_ids must be \[23, top_k\]"),
