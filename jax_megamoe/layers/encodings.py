@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_megamoe.moe.storage import FP8, STORAGES
+from jax_megamoe.moe.storage import FP8, STORAGES, storage_of
 from jax_megamoe.quant import QArray, blocks, formats
 from jax_megamoe.quant.nested import NestedQArray
 
@@ -79,8 +79,7 @@ class Encoding:
             jax.ShapeDtypeStruct(blocks.grid_shape(shape, block), dtype)
             for block, dtype in zip(self.leaves.values(), self.dtypes, strict=True)
         )
-        example = None if self.is_nested else self.assemble(*leaves)
-        return next((n for n, form in STORAGES.items() if example and form.holds(example)), None)
+        return None if self.is_nested else storage_of(self.assemble(*leaves))
 
     @property
     def dtypes(self) -> list[np.dtype]:

@@ -110,7 +110,6 @@ def checked_shared_weights(
 
 
 def checked_layer(layer: Any, experts: Experts, shared: Experts | None) -> jax.Array:
-    """An index within the stack. A traced one wraps and clamps as in `dynamic_index_in_dim`."""
     num_layers = experts.up.shape[0] if is_stacked(experts) else None
     if shared is not None and is_stacked(shared) and shared.up.shape[0] != num_layers:
         raise ValueError(
@@ -125,6 +124,11 @@ def checked_layer(layer: Any, experts: Experts, shared: Experts | None) -> jax.A
         return jnp.int32(0)
     if layer is None:
         raise ValueError(f"experts are stacked over {num_layers} layers: pass layer= to choose one")
+    return index_in_stack(layer, num_layers)
+
+
+def index_in_stack(layer: Any, num_layers: int) -> jax.Array:
+    """A traced `layer` wraps and clamps as in `dynamic_index_in_dim`."""
     if isinstance(layer, numbers.Integral) and not -num_layers <= int(layer) < num_layers:
         raise ValueError(f"layer must be below the stack's {num_layers} layers, got {layer}")
     layer = jnp.asarray(layer)

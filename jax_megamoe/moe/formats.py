@@ -91,15 +91,9 @@ def for_partial_sums(dtype: np.dtype) -> np.dtype:
     return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
 
-def quantize_tokens(x: jax.Array | QArray) -> QArray:
-    return x if isinstance(x, QArray) else quantize(x, FP8, ROW_BLOCKS[FP8])
-
-
 def narrowed(x: Any, format: Format) -> Any:
     """Tokens in the fewest bytes that a kernel takes, and that give the same result."""
-    if format.rows == FP8:
-        return quantize_tokens(x)
-    return x.astype(format.rows) if format.rows in FLOATS[:2] else x
+    return x if format.rows in (INT8, jnp.float32) else as_rows(x, format.rows)
 
 
 def as_rows(values: jax.Array | QArray, dtype: np.dtype) -> jax.Array | QArray:

@@ -130,7 +130,7 @@ def test_padding_reaches_no_expert_and_no_gradient(ranks):
     ("num_layers", "arguments", "error", "message"),
     [
         (3, {}, ValueError, "a stack of 3 layers: pass layer="),
-        (3, {"layer": 3}, ValueError, "below the stack's 3 layers; got 3"),
+        (3, {"layer": 3}, ValueError, "below the stack's 3 layers, got 3"),
         (3, {"layer": 1.0}, TypeError, "layer must be one integer"),
         (None, {"layer": 0}, ValueError, "needs a stacked block"),
         (0, {}, ValueError, "num_layers must be a positive int"),

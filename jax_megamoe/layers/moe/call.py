@@ -1,6 +1,5 @@
 """Checks the arguments of a block's call."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array
 from jax_megamoe.layers.base import check_input
 from jax_megamoe.layers.moe.config import MoEConfig
 from jax_megamoe.layers.state import Arrays
+from jax_megamoe.moe.checks import index_in_stack
 
 
 class Tokens(NamedTuple):
@@ -35,7 +35,6 @@ def checked_tokens(config: MoEConfig, x: Array, token_ids: Any, mask: Any) -> To
 
 
 def checked_layer(config: MoEConfig, arrays: Arrays, layer: Any) -> Array | None:
-    """An index within the stack. A traced one wraps and clamps, as in `mega_moe`."""
     count = config.num_layers
     if layer is None:
         if any(weight.layered for weight in config.weights_in(arrays)):
@@ -43,13 +42,7 @@ def checked_layer(config: MoEConfig, arrays: Arrays, layer: Any) -> Array | None
         return None
     if count is None:
         raise ValueError("layer= needs a stacked block: pass num_layers, or load several layers")
-    if isinstance(layer, numbers.Integral) and not -count <= int(layer) < count:
-        raise ValueError(f"layer must be below the stack's {count} layers; got {layer}")
-    layer = jnp.asarray(layer)
-    if layer.shape != () or not jnp.issubdtype(layer.dtype, jnp.integer):
-        raise TypeError(f"layer must be one integer; got {layer.dtype}{list(layer.shape)}")
-    layer = layer.astype(jnp.int32)
-    return jnp.clip(jnp.where(layer < 0, layer + count, layer), 0, count - 1)
+    return index_in_stack(layer, count)
 
 
 def _one_for_each(name: str, value: Any, x: Array, described: str, kinds: Any) -> Array:

@@ -13,8 +13,8 @@ from jax_megamoe import Experts, LoRA, QArray, dequantize
 from jax_megamoe.layers.moe.config import MoEConfig, adapter_keys
 from jax_megamoe.layers.state import Arrays, fetch
 from jax_megamoe.moe.experts import BIASES, MATRICES, is_stacked, matrices_of
-from jax_megamoe.moe.formats import FLOATS
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
+from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.axes import Axes, tracked_axes, varying_axes
 from jax_megamoe.runtime.bits import picked
 
