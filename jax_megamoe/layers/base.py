@@ -1,7 +1,7 @@
-"""The options that every layer takes, and the `shard_map` that it does when given a mesh."""
+"""The options that every layer takes, and how it draws and checks its state."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_megamoe.layers.encodings import NAMED, encoding_named, find_encoding
+from jax_megamoe.layers.mesh import as_entry, own_block, run_on_ranks, shard
 from jax_megamoe.layers.state import Arrays, Initializer, Unbox, Weight
-from jax_megamoe.moe.formats import FLOATS
 from jax_megamoe.moe.storage import STORAGES
+from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.axes import Axes, as_axes, count_ranks
 from jax_megamoe.runtime.choice import check_name
 from jax_megamoe.runtime.workspace import PeerWorkspace
@@ -175,7 +176,7 @@ class LayerConfig:
             value = weight.draw(key, unbox)
         arrays = self.place(weight, weight.entries(value))
         if self.mesh is None and self.bound_ranks():
-            return {name: _own_block(arrays[name], spec) for name, spec in weight.specs.items()}
+            return {name: own_block(arrays[name], spec) for name, spec in weight.specs.items()}
         return arrays
 
     def weights_in(self, arrays: Arrays) -> list[Weight]:
@@ -203,11 +204,6 @@ class LayerConfig:
                 )
 
 
-def as_entry(axes: Axes) -> Any:
-    """Mesh axes as one entry of a `PartitionSpec`."""
-    return axes[0] if len(axes) == 1 else axes or None
-
-
 def check_compute_dtype(compute_dtype: Any, format: str | None) -> None:
     """Raises where `mega_moe` would, but before any weight is drawn or loaded."""
     storage = encoding_named(format or "fp8").storage()
@@ -227,54 +223,6 @@ def check_input(x: Any, width_name: str, width: int) -> None:
         raise ValueError(f"x has shape {x.shape}; its last axis must be {width_name}={width}")
 
 
-def shard(value: Array, mesh: Mesh, spec: PartitionSpec) -> Array:
-    """Lays an array out on a mesh with axes of either type, under `jit` or not."""
-    if not isinstance(value, jax.core.Tracer):
-        return jax.device_put(value, NamedSharding(mesh, spec))
-    if mesh.explicit_axes:
-        return _reshard_explicit_axes(value, mesh, spec)
-    return lax.with_sharding_constraint(value, NamedSharding(mesh, spec))
-
-
-def shard_like(value: Array, other: Array, mesh: Mesh) -> Array:
-    """Lays `value` out as `other` is, as far as that is known: while tracing, on Explicit axes."""
-    if isinstance(value, jax.core.Tracer):
-        spec = jax.typeof(other).sharding.spec
-        return _reshard_explicit_axes(value, mesh, spec) if mesh.explicit_axes else value
-    sharding = getattr(other, "sharding", None)
-    spec = sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
-    return shard(value, mesh, spec)
-
-
-def own_part(array: Array, axes: Axes, axis: int = 0) -> Array:
-    """This rank's even share of an array that all ranks along `axes` hold."""
-    size = array.shape[axis] // lax.axis_size(axes)
-    return lax.dynamic_slice_in_dim(array, lax.axis_index(axes) * size, size, axis)
-
-
-def token_axes(x: Array, mesh: Mesh, auto_axes: Axes) -> list[Axes]:
-    """For each axis of `x` but the last, the mesh axes that split it inside the layer.
-
-    Explicit axes stay where they are. Where the tokens lie on an Auto axis is not known while
-    tracing, so each of `auto_axes` takes the first axis of `x` that it divides, as a batch does.
-    """
-    layout = [as_axes(entry) for entry in jax.typeof(x).sharding.spec][: x.ndim - 1]
-    layout += [()] * (x.ndim - 1 - len(layout))
-    for axis in (axis for axis in auto_axes if axis in mesh.auto_axes):
-        for dim, axes in enumerate(layout):
-            if x.shape[dim] % math.prod(mesh.shape[name] for name in (*axes, axis)) == 0:
-                layout[dim] = (*axes, axis)
-                break
-    return layout
-
-
-def run_on_ranks(f: Callable, mesh: Mesh, args: tuple, in_specs: tuple, out_specs: Any) -> Any:
-    """`shard_map` over every axis: along an axis left to XLA, it would gather a kernel's inputs."""
-    if mesh.explicit_axes:
-        args = jax.tree.map(lambda a, spec: _reshard_explicit_axes(a, mesh, spec), args, in_specs)
-    return jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
-
-
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _draw_stack(weight: Weight, unbox: Unbox, mesh: Mesh | None, key: Array) -> Any:
     """With a mesh each rank draws its own experts, since all of them may not fit on one."""
@@ -288,19 +236,8 @@ def _draw_stack(weight: Weight, unbox: Unbox, mesh: Mesh | None, key: Array) -> 
         leaves = jax.tree.leaves(weight.draw(keys, unbox))
         if mesh is None:
             return leaves
-        return [_own_block(a, spec[-a.ndim :]) for a, spec in zip(leaves, specs, strict=True)]
+        return [own_block(a, spec[-a.ndim :]) for a, spec in zip(leaves, specs, strict=True)]
 
     if mesh is None:
         return draw(keys)
     return run_on_ranks(draw, mesh, (keys,), (PartitionSpec(*weight.spec[: keys.ndim]),), specs)
-
-
-def _own_block(array: Array, spec: Iterable) -> Array:
-    for axis, entry in enumerate(spec):
-        array = own_part(array, as_axes(entry), axis) if entry else array
-    return array
-
-
-def _reshard_explicit_axes(value: Array, mesh: Mesh, spec: PartitionSpec) -> Array:
-    explicit = [tuple(a for a in as_axes(entry) if a in mesh.explicit_axes) for entry in spec]
-    return jax.sharding.reshard(value, NamedSharding(mesh, PartitionSpec(*explicit)))

@@ -13,14 +13,9 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_megamoe.layers.base import (
-    LayerConfig,
-    check_compute_dtype,
-    check_input,
-    run_on_ranks,
-    token_axes,
-)
+from jax_megamoe.layers.base import LayerConfig, check_compute_dtype, check_input
 from jax_megamoe.layers.encodings import encoding_named
+from jax_megamoe.layers.mesh import run_on_ranks, token_axes
 from jax_megamoe.layers.state import Arrays, Weight, check_sizes, fetch
 from jax_megamoe.matmul.api import matmul, matmul_all_reduce, matmul_reduce_scatter
 from jax_megamoe.moe.formats import ROW_BLOCKS

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jax_megamoe import Experts, mega_moe
-from jax_megamoe.layers.base import own_part, run_on_ranks, shard_like, token_axes
+from jax_megamoe.layers.mesh import own_part, run_on_ranks, shard_like, token_axes
 from jax_megamoe.layers.moe.call import Tokens, checked_layer, checked_tokens
 from jax_megamoe.layers.moe.config import MoEConfig
 from jax_megamoe.layers.moe.experts import for_call, lora_of, of_layer
@@ -78,9 +78,8 @@ def _apply_on_rank(
     (ids, weights, logits), shared_weights = apply_router(config, arrays, x, tokens.token_ids)
     routing = Routing(unless_padding(ids, -1), unless_padding(weights), logits)
     y = _through_experts(config, unsplit, arrays, x, routing, shared_weights, layer)
-    return unless_padding(
-        normed(config, arrays, "output", _biased(arrays, "output_bias", y))
-    ), routing
+    y = normed(config, arrays, "output", _biased(arrays, "output_bias", y))
+    return unless_padding(y), routing
 
 
 def _through_experts(

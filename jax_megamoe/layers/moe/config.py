@@ -13,7 +13,8 @@ from jax.nn.initializers import ones, zeros
 from jax.typing import DTypeLike
 
 from jax_megamoe import SwiGLU
-from jax_megamoe.layers.base import LayerConfig, as_entry, check_compute_dtype, lecun_normal
+from jax_megamoe.layers.base import LayerConfig, check_compute_dtype, lecun_normal
+from jax_megamoe.layers.mesh import as_entry
 from jax_megamoe.layers.moe.splitting import check_splitting
 from jax_megamoe.layers.state import Initializer, Weight, check_sizes
 from jax_megamoe.moe.activations import Activation
