@@ -1,13 +1,12 @@
-"""From router logits to expert choices, and the statistics that keep them balanced."""
+"""From router logits to each token's experts and their weights."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
@@ -23,7 +22,7 @@ def _log_sqrt_softplus(logits: Array) -> Array:
 
 
 # Scores are handled as logarithms: ratios and gradients then survive scores that underflow.
-_LOG_SCORES: dict[str, Callable[[Array], Array]] = {
+LOG_SCORES: dict[str, Callable[[Array], Array]] = {
     "softmax": jax.nn.log_softmax,
     "sigmoid": jax.nn.log_sigmoid,
     "sqrt_softplus": _log_sqrt_softplus,
@@ -65,14 +64,14 @@ def route(
         >>> route(jnp.array([[0.0, 2.0, 2.0, 1.0]]), 2)
         (Array([[1, 2]], dtype=int32), Array([[0.5, 0.5]], dtype=float32))
     """
-    logits = _as_logits(logits, score)
+    logits = as_logits(logits, score)
     check_choice(logits.shape[-1], top_k, num_groups, top_groups, group_best, choose_by)
     grouped = top_groups is not None and top_groups < num_groups
 
     # Every score rises with its logit, and logits still differ where scores saturate.
     merit = lax.stop_gradient(logits)
     if choose_by == "scores" and (choice_bias is not None or grouped):
-        merit = jnp.exp(_LOG_SCORES[score](merit))
+        merit = jnp.exp(LOG_SCORES[score](merit))
     if choice_bias is not None:
         merit += _as_choice_bias(choice_bias, logits)
     if top_groups is not None and grouped:
@@ -86,7 +85,7 @@ def weigh(
     logits: ArrayLike, topk_ids: Array, *, score: Score, renormalize: bool, scale: float
 ) -> Array:
     """The weights `[..., K]` that `route` gives to experts chosen by any means."""
-    log_scores = _LOG_SCORES[score](_as_logits(logits, score))
+    log_scores = LOG_SCORES[score](as_logits(logits, score))
     chosen = jnp.take_along_axis(log_scores, topk_ids, axis=-1)
     return (jax.nn.softmax(chosen) if renormalize else jnp.exp(chosen)) * scale
 
@@ -97,7 +96,7 @@ def sparsemixer(logits: ArrayLike, top_k: int, eps: float) -> tuple[Array, Array
     Each choice is weighed by a softmax over itself and the experts not yet chosen whose logits are
     within a relative `2 * eps` of its own.
     """
-    logits = _as_logits(logits, "softmax")
+    logits = as_logits(logits, "softmax")
     _, topk_ids = lax.top_k(jnp.where(logits == 0, 0, lax.stop_gradient(logits)), top_k)
     chosen = jnp.take_along_axis(logits, topk_ids, axis=-1)[..., None]  # [..., K, 1]
     others = logits[..., None, :]
@@ -106,67 +105,6 @@ def sparsemixer(logits: ArrayLike, top_k: int, eps: float) -> tuple[Array, Array
     far = chosen - others > 2 * eps * jnp.maximum(jnp.abs(others), chosen)
     rivals = jnp.where(taken_before | far, -jnp.inf, others - chosen)
     return topk_ids, 1 / jnp.exp(rivals).sum(axis=-1)
-
-
-def expert_counts(topk_ids: ArrayLike, num_experts: int) -> Array:
-    """How many slots chose each expert: int32 `[num_experts]`.
-
-    Ids below 0 or at least `num_experts` are skipped, as in `mega_moe`. Inside `shard_map` this
-    counts one rank's tokens; `psum` it for all ranks.
-
-    Example:
-        >>> expert_counts(jnp.array([[0, 2], [2, -1]]), 4)
-        Array([1, 0, 2, 0], dtype=int32)
-    """
-    _check_count("num_experts", num_experts)
-    bins = _as_bins(topk_ids, num_experts)
-    # With Explicit mesh axes a scatter must be told how to shard its result.
-    sharding = jax.typeof(bins).sharding
-    replicated = sharding.update(spec=PartitionSpec()) if any(sharding.spec) else None
-    counts = jnp.zeros(num_experts, jnp.int32, device=replicated)
-    return counts.at[bins].add(1, mode="drop", out_sharding=replicated)
-
-
-def load_balancing_loss(
-    logits: ArrayLike,
-    topk_ids: ArrayLike,
-    *,
-    score: Score = "softmax",
-    axis_name: Hashable | None = None,
-) -> Array:
-    """The auxiliary loss of Switch Transformers: 1 when load is even, and up to E when not.
-
-    It is `E * sum_e(share of slots that chose e * mean probability of e)`, where a token's
-    probabilities are its scores divided by their sum. transformers' `load_balancing_loss_func`
-    is `top_k` times this.
-
-    Args:
-        logits: `[..., E]`, the router's output. The gradient flows here.
-        topk_ids: `[..., K]`. Set a padding token's ids to -1 to leave it out.
-        score: as in `route`.
-        axis_name: inside `shard_map`, the axis or axes whose tokens count as one batch.
-
-    Example:
-        >>> load_balancing_loss(jnp.zeros((2, 4)), jnp.array([[0, 1], [2, 3]]))
-        Array(1., dtype=float32)
-    """
-    logits = _as_logits(logits, score)
-    num_experts = logits.shape[-1]
-    bins = _as_bins(topk_ids, num_experts)
-    if bins.ndim != logits.ndim or bins.shape[:-1] != logits.shape[:-1]:
-        raise ValueError(
-            f"topk_ids has shape {bins.shape}; logits of shape {logits.shape} need "
-            f"{logits.shape[:-1]} followed by top_k"
-        )
-    routed = (bins < num_experts).any(axis=-1, keepdims=True)
-    probabilities = jax.nn.softmax(_LOG_SCORES[score](jnp.where(routed, logits, 0)))
-    mass = jnp.where(routed, probabilities, 0).sum(axis=range(logits.ndim - 1))
-    counts = expert_counts(bins, num_experts).astype(jnp.float32)
-    if axis_name is not None:
-        mass, counts = lax.psum((mass, counts), axis_name)
-    # Each token brings a mass of 1, so the floors only matter when there is no token.
-    shares = counts / jnp.maximum(counts.sum(), 0.5)
-    return num_experts * jnp.sum(shares * mass) / jnp.maximum(mass.sum(), 0.5)
 
 
 def check_choice(
@@ -178,9 +116,9 @@ def check_choice(
     choose_by: str,
 ) -> None:
     """Raises unless `top_k` experts can be chosen within these group limits."""
-    _check_count("top_k", top_k)
-    _check_count("num_groups", num_groups)
-    _check_count("group_best", group_best)
+    check_count("top_k", top_k)
+    check_count("num_groups", num_groups)
+    check_count("group_best", group_best)
     if choose_by not in ("scores", "logits"):
         raise ValueError(f"choose_by must be 'scores' or 'logits'; got {choose_by!r}")
     if top_k > num_experts:
@@ -189,7 +127,7 @@ def check_choice(
         raise ValueError(f"num_groups={num_groups} must divide the {num_experts} experts")
     if top_groups is None:
         return
-    _check_count("top_groups", top_groups)
+    check_count("top_groups", top_groups)
     if top_groups > num_groups:
         raise ValueError(f"top_groups={top_groups} must be at most num_groups={num_groups}")
     if top_k > (eligible := top_groups * (num_experts // num_groups)):
@@ -201,8 +139,8 @@ def check_choice(
 
 def check_score(score: str) -> None:
     """Raises unless `score` names a scoring function."""
-    if score not in _LOG_SCORES:
-        raise ValueError(f"score must be one of {', '.join(map(repr, _LOG_SCORES))}; got {score!r}")
+    if score not in LOG_SCORES:
+        raise ValueError(f"score must be one of {', '.join(map(repr, LOG_SCORES))}; got {score!r}")
 
 
 def _mask_losing_groups(merit: Array, num_groups: int, top_groups: int, group_best: int) -> Array:
@@ -215,14 +153,14 @@ def _mask_losing_groups(merit: Array, num_groups: int, top_groups: int, group_be
     return jnp.where(won[..., None], groups, -jnp.inf).reshape(merit.shape)
 
 
-def _check_count(name: str, value: int) -> None:
+def check_count(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be a Python int, static under jit; got {value!r}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1; got {value}")
 
 
-def _as_logits(logits: ArrayLike, score: str) -> Array:
+def as_logits(logits: ArrayLike, score: str) -> Array:
     check_score(score)
     logits = jnp.asarray(logits)
     if not jnp.issubdtype(logits.dtype, jnp.floating):
@@ -240,13 +178,3 @@ def _as_choice_bias(choice_bias: ArrayLike, logits: Array) -> Array:
             f"{logits.shape[-1:]}"
         )
     return lax.broadcast_to_rank(lax.stop_gradient(bias), logits.ndim)
-
-
-def _as_bins(topk_ids: ArrayLike, num_experts: int) -> Array:
-    """The ids as int32, with `num_experts` in place of each one that is skipped."""
-    # NumPy ids stay in NumPy until they are in range: JAX would keep the low half of an int64.
-    ids = topk_ids if isinstance(topk_ids, Array) else np.asarray(topk_ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"topk_ids must be an integer array; got {ids.dtype}")
-    valid = (ids >= 0) & (ids <= min(num_experts - 1, jnp.iinfo(ids.dtype).max))
-    return jnp.where(valid, ids.astype(np.int32), num_experts)
