@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jax_megamoe.runtime import choices
+from jax_megamoe.runtime import tuning_file
 from jax_megamoe.runtime.kernel_call import KernelCall
 from jax_megamoe.runtime.tuning import DEFAULT, Tuning
 
@@ -60,17 +60,17 @@ def autotune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, dict
     if not search.calls:
         print("autotune: f makes no call of a kernel that has configs on this machine")
     else:
-        choices.prepare()
+        tuning_file.prepare()
     for number, call in enumerate(search.calls.values(), 1):
         shape = list(call.results["y"].shape)
         title = f"autotune: {call.op} {shape}, call {number} of {len(search.calls)}"
         gain = search.improve(call, title)
         tuning = search.tunings[call.describe()]
-        choices.store(call, tuning)
-        fields = choices.changed_fields(tuning)
+        tuning_file.store(call, tuning)
+        fields = tuning_file.changed_fields(tuning)
         print(f"{title}: " + (f"{fields}, {gain:.2f}x as fast" if fields else "the default stays"))
     jax.clear_caches()
-    return {key: choices.changed_fields(tuning) for key, tuning in search.tunings.items()}
+    return {key: tuning_file.changed_fields(tuning) for key, tuning in search.tunings.items()}
 
 
 class _Program:
@@ -83,13 +83,13 @@ class _Program:
         count = min(_MOST_COPIES, 1 + _COPIED_BYTES // (1 + sum(a.nbytes for a in arrays.values())))
         self._copies = [arrays, *(jax.tree.map(jnp.copy, arrays) for _ in range(count - 1))]
 
-    def compiled(self, chooser: choices.Chooser) -> Callable[[], Any]:
+    def compiled(self, chooser: tuning_file.Chooser) -> Callable[[], Any]:
         def call(arrays: dict[int, jax.Array]) -> Any:
             leaves, tree = jax.tree.flatten(self._arguments)
             args, kwargs = jax.tree.unflatten(tree, map(arrays.get, range(len(leaves)), leaves))
             return self._f(*args, **kwargs)
 
-        with choices.chosen_by(chooser):
+        with tuning_file.chosen_by(chooser):
             compiled = jax.jit(lambda copies: list(map(call, copies))).lower(self._copies).compile()
         self._copies = jax.device_put(self._copies, compiled.input_shardings[0][0])
         return lambda: compiled(self._copies)
@@ -114,7 +114,7 @@ class _Search:
         """Returns how many times as fast the program has become."""
         key, first = call.describe(), self._best
         for tuning in self._candidates(call):
-            fields = choices.changed_fields(tuning)
+            fields = tuning_file.changed_fields(tuning)
             print(f"{title}: trying {fields}", file=sys.stderr, flush=True)
             tried = self.tunings | {key: tuning}
             run = self._program.compiled(lambda call, tried=tried: tried[call.describe()])  # type: ignore[misc]

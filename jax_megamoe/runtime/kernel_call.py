@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jax_megamoe.runtime import axes, choices, configs, native
+from jax_megamoe.runtime import axes, configs, native, tuning_file
 from jax_megamoe.runtime.arguments import has_symbolic_sizes
 from jax_megamoe.runtime.backends import BACKENDS
 from jax_megamoe.runtime.configs import Config
@@ -60,7 +60,7 @@ class KernelCall:
         if not BACKENDS[self.implementation].takes_tuning:
             call = dataclasses.replace(self, tuning=DEFAULT)
         elif self.tuning == DEFAULT:
-            call = dataclasses.replace(self, tuning=choices.for_call(self))
+            call = dataclasses.replace(self, tuning=tuning_file.for_call(self))
         config = configs.choose(call.op, call.configs(), call.tuning.variant, cost)
         rows = -(-config.scratch_bytes // _SCRATCH_ROW)
         scratch = jax.ShapeDtypeStruct((rows, _SCRATCH_ROW), jnp.uint8)

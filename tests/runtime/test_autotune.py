@@ -18,7 +18,7 @@ from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
 from jax_megamoe import autotuning
-from jax_megamoe.runtime import choice, choices
+from jax_megamoe.runtime import choice, tuning_file
 from jax_megamoe.runtime.kernel_call import KernelCall
 from jax_megamoe.runtime.tuning import Tuning, tuned
 from jax_megamoe.version import __version__
@@ -108,7 +108,7 @@ def test_a_program_with_nothing_to_tune(file, capsys):
 
 def key_of_the_product():
     calls = []
-    with choices.chosen_by(lambda call: calls.append(call) or Tuning()):
+    with tuning_file.chosen_by(lambda call: calls.append(call) or Tuning()):
         lowered_with(product, X, W)
     return calls[0].describe()
 
@@ -144,7 +144,7 @@ def test_a_file_that_an_editor_saved_is_read(file):
 def test_processes_that_write_at_once_lose_nothing(file):
     calls = [KernelCall("interpret", f"op{i}", {}, {}, {}) for i in range(200)]
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(choices.store, calls, [Tuning(band=2)] * len(calls)))
+        list(pool.map(tuning_file.store, calls, [Tuning(band=2)] * len(calls)))
     assert len(json.loads(file.read_text())[__version__]["interpret"]) == len(calls)
 
 
