@@ -4,10 +4,12 @@ import argparse
 import pathlib
 import pkgutil
 import sys
+from collections.abc import Sequence
 
 import jax
 
 from benchmarks import report
+from benchmarks.hopper.plan import REHEARSAL, SHORT
 
 PARTS = {
     "cpu": {
@@ -30,33 +32,55 @@ PARTS = {
         "hopper-gemm-sweep": "benchmarks.hopper.sweep:gemms",
     },
 }
-"""By JAX backend. A part takes the seconds to spend on each timing, and yields `Section`s."""
+"""By JAX backend. A part takes the seconds to spend on each timing, and yields `Section`s.
+
+One for a GPU also takes a `Plan`.
+"""
+
+_ONLY_BY_NAME = {"hopper-layer-alone": "benchmarks.hopper.layer:alone"}
+_BY_NAME = PARTS["cpu"] | PARTS["gpu"] | _ONLY_BY_NAME
 
 
-def main() -> int:
-    parts = {name: part for group in PARTS.values() for name, part in group.items()}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", help=f"any of {', '.join(parts)}; by default, those for this machine"
-    )
-    parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each timing")
-    parser.add_argument("--out", type=pathlib.Path, default="results", help="folder for the files")
-    args = parser.parse_args()
-    if unknown := [name for name in args.parts if name not in parts]:
-        parser.error(f"parts must be among {', '.join(parts)}, got {', '.join(unknown)}")
-
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
     args.out.mkdir(parents=True, exist_ok=True)
-    sections = []
-    for name in args.parts or PARTS.get(jax.default_backend(), PARTS["cpu"]):
-        for section in pkgutil.resolve_name(parts[name])(args.seconds):
-            print(report.markdown(section), flush=True)
-            sections.append(section)
+    rehearse, sections, comparisons = args.plan is REHEARSAL, [], []
+    arguments = [0 if rehearse else args.seconds, *filter(None, [args.plan])]
+    for name in args.parts:
+        for section in pkgutil.resolve_name(_BY_NAME[name])(*arguments):
+            comparisons += section.comparisons
+            sections.append(report.without_timings(section) if rehearse else section)
+            print(report.markdown(sections[-1]), flush=True)
             report.write_json(sections, args.out / "benchmarks.json")
-    comparisons = [comparison for section in sections for comparison in section.comparisons]
+    if args.plan:  # The hardware script needs no matplotlib, and no peer can fail it.
+        return int(any(comparison.ours_failed for comparison in comparisons))
     if comparisons:
         report.write_plot(sections, args.out / "benchmarks.png")
     print(f"Results are in {args.out}/", file=sys.stderr)
     return int(any(comparison.wrong for comparison in comparisons))
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of {', '.join(_BY_NAME)}; by default, those for this machine"
+    )
+    parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each timing")
+    parser.add_argument("--out", type=pathlib.Path, default="results", help="folder for the files")
+    plans = parser.add_mutually_exclusive_group()
+    for flag, plan, meaning in (
+        ("--short", SHORT, "Hopper parts on the hardware script's few shapes, with no plot"),
+        ("--rehearse", REHEARSAL, "Hopper parts on the interpreter: checked, and not timed"),
+    ):
+        plans.add_argument(flag, action="store_const", dest="plan", const=plan, help=meaning)
+    args = parser.parse_args(argv)
+    known = PARTS["gpu"] | _ONLY_BY_NAME if args.plan else _BY_NAME
+    if unknown := [name for name in args.parts if name not in known]:
+        parser.error(f"parts must be among {', '.join(known)}, got {', '.join(unknown)}")
+    args.parts = args.parts or PARTS.get(
+        "gpu" if args.plan else jax.default_backend(), PARTS["cpu"]
+    )
+    return args
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ import numpy as np
 ROUNDS = 3
 """Contenders take this many turns each, so that a slow spell of the machine hits them all."""
 
+DEFAULT = "default"
+"""The first contender of a sweep, in which all the others are ours too."""
+
 Step = Callable[[int], Any]
 """Does the work once and waits for it. The argument counts calls, to rotate through data."""
 
@@ -79,6 +82,11 @@ class Comparison:
     @property
     def ours(self) -> Timing | None:
         return self.timings.get(self.contenders[0])
+
+    @property
+    def ours_failed(self) -> bool:
+        ours = self.contenders if self.contenders[0] == DEFAULT else self.contenders[:1]
+        return any(name not in self.timings for name in ours)
 
     @property
     def speedup(self) -> float | None:

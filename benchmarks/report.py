@@ -83,6 +83,22 @@ def _notes(comparison: Comparison) -> list[str]:
     ]
 
 
+def without_timings(section: Section) -> Section:
+    """Only whether each contender was right, for a rehearsal."""
+    rows = [
+        {"Work": one.workload, "Contender": name, "Result": _verdict(one, name)}
+        for one in section.comparisons
+        for name in one.contenders
+    ]
+    return Section(f"Rehearsal, not timed. {section.title}", rows=rows)
+
+
+def _verdict(comparison: Comparison, name: str) -> str:
+    if name in comparison.missing:
+        return f"missing: {comparison.missing[name][:100]}"
+    return f"wrong: {comparison.wrong[name]}" if name in comparison.wrong else "right"
+
+
 def milliseconds(seconds: float) -> str:
     value = seconds * 1e3
     return f"{value:,.0f} ms" if value >= 100 else f"{value:#.3g} ms"
@@ -95,7 +111,10 @@ def write_json(sections: Sequence[Section], path: pathlib.Path) -> None:
             entry |= {"speedup": comparison.speedup, "shares": _shares(comparison, section.machine)}
         return fields
 
-    path.write_text(json.dumps([describe(section) for section in sections], indent=2), "utf-8")
+    # A run may be killed at any moment, and half a file would lose the earlier tables.
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps([describe(section) for section in sections], indent=2), "utf-8")
+    draft.replace(path)
 
 
 def write_plot(sections: Sequence[Section], path: pathlib.Path) -> None:

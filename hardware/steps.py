@@ -21,6 +21,7 @@ _TESTS_OF_REFERENCES = ("tests/moe/test_reference.py", "tests/matmul/test_refere
 _TESTS_OF_GRADIENTS = ("tests/moe/test_gradients.py",)
 _TESTS_OF_RANKS = "collectives or peers or workspace or compat or layers or transform"
 _REHEARSAL_PATIENCE = 20
+_SECONDS_OF_A_TIMING = 0.06  # Six bursts or so.
 _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
@@ -52,7 +53,7 @@ def all_steps(setting: Setting) -> list[Step]:
         _build(),
         *(dataclasses.replace(step, shares_machine=True) for step in _checks(setting)),
         *_several_gpus(setting),
-        _measurement("layer", 60, setting),
+        _measurement("layer", 60, setting, part="hopper-layer-alone"),
         _measurement("formats", 100, setting),
         _measurement("ragged", 70, setting),
         _measurement("training", 50, setting),
@@ -60,7 +61,7 @@ def all_steps(setting: Setting) -> list[Step]:
         _measurement("layer-sweep", 55, setting),
         _measurement("gemm-sweep", 30, setting),
         _timeline(setting),
-        _measurement("peers", 240, setting),
+        _measurement("peers", 240, setting, part="hopper-layer"),
         _ncu(setting),
     ]
     patience = _REHEARSAL_PATIENCE if setting.rehearse else 1
@@ -195,10 +196,12 @@ def _several_gpus(setting: Setting) -> list[Step]:
     return [dataclasses.replace(step, environment=environment) for step in (tests, processes)]
 
 
-def _measurement(part: str, limit_s: float, setting: Setting) -> Step:
-    data = setting.scratch / f"{part}.json"
-    command = _python("hardware.measure", part, data, *setting.flags)
-    return Step(part, limit_s, [command], _compile_once(setting), data=data)
+def _measurement(name: str, limit_s: float, setting: Setting, part: str = "") -> Step:
+    """`part` is the benchmark's, if that is not named after the step."""
+    out = setting.scratch / name
+    plan = setting.flags or ["--short", "--seconds", str(_SECONDS_OF_A_TIMING)]
+    command = _python("benchmarks", part or f"hopper-{name}", "--out", out, *plan)
+    return Step(name, limit_s, [command], _compile_once(setting), data=out / "benchmarks.json")
 
 
 def _timeline(setting: Setting) -> Step:

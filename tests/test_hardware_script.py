@@ -10,6 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import __main__ as benchmark
+from benchmarks.hopper import plan
 from hardware import __main__ as script
 from hardware import ipc, runner, steps
 from hardware.runner import Step
@@ -155,6 +157,13 @@ def test_jnp_code_is_tested_on_the_gpu(tmp_path, name, some_tests):
     chosen = [line for line in run(listing)[name].stdout.splitlines() if "::" in line]
     assert all("cuda" in line for line in chosen)
     assert all(any(test in line for line in chosen) for test in some_tests)
+
+
+def test_the_benchmark_takes_each_timing_step(tmp_path):
+    every = steps.all_steps(steps.Setting(tmp_path, tmp_path, ["GPU-aa"], False))
+    calls = [benchmark._parse(list(map(str, s.commands[0][3:]))) for s in every if s.data]
+    assert {call.plan is plan.SHORT for call in calls} == {True}
+    assert {part for call in calls for part in call.parts} > set(benchmark.PARTS["gpu"])
 
 
 def test_granite_is_skipped_only_where_no_copy_is_known(tmp_path, monkeypatch):

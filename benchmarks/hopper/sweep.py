@@ -8,14 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from benchmarks import harness
-from benchmarks.harness import Comparison, Contender
+from benchmarks.harness import DEFAULT, Comparison, Contender
 from benchmarks.hopper import device, gemm, layer_data, timing
 from benchmarks.hopper.layer_data import Model
 from benchmarks.hopper.plan import EXPERT_FORMATS, FULL, Plan
 from benchmarks.report import Section
 from jax_megamoe.runtime import configs
-
-DEFAULT = "default"
 
 Overrides = dict[str, dict[str, Any]]
 """Fields of `tuning.Tuning`, by the name of their column."""
@@ -44,9 +42,8 @@ def layer(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
 def gemms(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
     for name, dtype in gemm.FORMATS.items():
         cases = gemm.cases(name, plan, device.machine(plan, dtype))
-        overrides = _variants(configs.names(plan.implementation, "matmul")) | _settings(
-            plan, "band"
-        )
+        overrides = _variants(configs.names(plan.implementation, "matmul"))
+        overrides |= _settings(plan, "band")
         yield _sweep(f"Variants of the GEMM in {name}", cases, overrides, seconds, plan)
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as script
 from benchmarks import harness, layers
 from benchmarks.hopper import gemm, layer, layer_data, plan, sweep, timing
 from benchmarks.report import Machine
-from hardware import measure
 
 H100 = Machine("", copy_bytes_per_second=3e12, matmul_flops_per_second=1.5e15)
 
@@ -36,7 +36,7 @@ def test_one_tokens_routings_fill_the_cache_several_times(name):
     model = layer_data.Model(name)
     for kind in layers.ROUTINGS:
         ids = np.stack([routing.ids for routing in model.routings(1, kind)])
-        assert model.shape.fp8_weight_bytes(ids) > 3 * 60e6
+        assert len(np.unique(ids)) * 3 * model.shape.hidden * model.shape.intermediate > 3 * 60e6
 
 
 def test_a_sweep_reports_a_variant_that_fails_or_differs_by_a_bit():
@@ -52,17 +52,23 @@ def test_a_sweep_reports_a_variant_that_fails_or_differs_by_a_bit():
     assert list(comparison.timings) == ["default", "same"]
     assert comparison.wrong == {"off": "its bits differ from the default's"}
     assert comparison.missing["broken"].startswith("ZeroDivisionError")
-    assert measure._ours_went_wrong(comparison)
+    assert comparison.ours_failed
 
 
 def test_a_rehearsal_checks_results_and_reports_no_time(tmp_path, capsys):
-    assert measure.main(["layer", str(tmp_path / "layer.json"), "--rehearse"]) == 0
-    (section,) = json.loads((tmp_path / "layer.json").read_text())
+    assert script.main(["hopper-layer-alone", "--out", str(tmp_path), "--rehearse"]) == 0
+    (section,) = json.loads((tmp_path / "benchmarks.json").read_text())
     assert section["rows"] == [
         {"Work": "T = 1, skewed", "Contender": "mega_moe", "Result": "right"}
     ]
     assert (section["comparisons"], section["machine"]) == ([], None)
     assert " ms" not in capsys.readouterr().out
+
+
+def test_a_plan_is_refused_for_a_cpu_part(capsys):
+    with pytest.raises(SystemExit):
+        script.main(["layer", "--short"])
+    assert "must be among hopper-layer," in capsys.readouterr().err
 
 
 def test_a_machine_without_the_kernel_is_refused_before_any_weight_is_made():
@@ -78,7 +84,7 @@ def test_a_machine_without_the_kernel_is_refused_before_any_weight_is_made():
     "part", ["formats", "ragged", "training", "gemm", "layer-sweep", "gemm-sweep"]
 )
 def test_the_other_parts_rehearse(tmp_path, part):
-    assert measure.main([part, str(tmp_path / "part.json"), "--rehearse"]) == 0
+    assert script.main([f"hopper-{part}", "--out", str(tmp_path), "--rehearse"]) == 0
 
 
 @pytest.mark.long
