@@ -42,7 +42,7 @@ def _compare(format: str, kind: str, seconds: float) -> harness.Comparison:
     @functools.cache
     def model() -> Any:
         options = {"format": format, "compute_dtype": jnp.int8, "implementation": "cpu"}
-        return _example("granite").load(_checkpoint_and_prompt()[0], **options)
+        return example("granite").load(_checkpoint_and_prompt()[0], **options)
 
     workload = harness.Workload(
         f"{format} beside {kind}",
@@ -51,11 +51,9 @@ def _compare(format: str, kind: str, seconds: float) -> harness.Comparison:
     ours = Contender("examples/generate.py", lambda: _ours(model()))
     peer = Contender("llama.cpp", functools.partial(_llama_cpp, kind))
     comparison = harness.compare(workload, ours, [peer], seconds)
-    return (
-        dataclasses.replace(comparison, **_cost_of_a_token(model()))
-        if comparison.ours
-        else comparison
-    )
+    if comparison.ours is None:
+        return comparison
+    return dataclasses.replace(comparison, **_cost_of_a_token(model()))
 
 
 def _cost_of_a_token(model: Any) -> dict[str, float]:
@@ -68,8 +66,8 @@ def _cost_of_a_token(model: Any) -> dict[str, float]:
     return {"flops": 2 * float(counts.sum()), "bytes_moved": float(counts @ bits) / 8}
 
 
-def _example(name: str) -> ModuleType:
-    # The examples are scripts that import each other by bare name.
+def example(name: str) -> ModuleType:
+    """The examples are scripts that import each other by bare name."""
     if (folder := str(_ROOT / "examples")) not in sys.path:
         sys.path.append(folder)
     return importlib.import_module(name)
@@ -77,18 +75,15 @@ def _example(name: str) -> ModuleType:
 
 def _checkpoint_and_prompt() -> tuple[Checkpoint, str]:
     try:
-        checkpoint = Checkpoint(_example("granite").NAME)
+        checkpoint = Checkpoint(example("granite").NAME)
     except OSError as error:
         raise Missing(f"the model cannot be read: {error}") from error
-    return checkpoint, _example("generate").chat_prompt(checkpoint, QUESTION)
+    return checkpoint, example("generate").chat_prompt(checkpoint, QUESTION)
 
 
 def _ours(model: Any) -> Step:
-    from tokenizers import Tokenizer
-
-    checkpoint, prompt = _checkpoint_and_prompt()
-    tokenizer = Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
-    granite = _example("granite")
+    granite, (checkpoint, prompt) = example("granite"), _checkpoint_and_prompt()
+    tokenizer = granite.tokenizer_of(checkpoint)
 
     def step(_: int) -> Timed:
         stream = granite.generate(model, tokenizer.encode(prompt).ids, NUM_TOKENS)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 import jax_megamoe as mm
+from benchmarks import harness
 
 ROUTINGS = ("uniform", "skewed")
 
@@ -29,9 +30,17 @@ class LayerShape(NamedTuple):
     def flops(self, ids: np.ndarray) -> int:
         return 6 * ids.size * self.hidden * self.intermediate
 
-    def fp8_weight_bytes(self, ids: np.ndarray) -> int:
-        """Of the experts that `ids` names."""
-        return 3 * len(np.unique(ids)) * self.hidden * self.intermediate
+
+def stored_bytes(tree: Any) -> int:
+    """`nbytes` counts a 4-bit element as a byte."""
+    leaves = jax.tree.leaves(tree)
+    return sum(leaf.size * jax.dtypes.itemsize_bits(leaf.dtype) for leaf in leaves) // 8
+
+
+def copies(tree: Any, total_bytes: int) -> list[Any]:
+    """`harness.rotation` of JAX's arrays."""
+    duplicate = functools.partial(jax.tree.map, jnp.copy)
+    return harness.rotation(tree, stored_bytes(tree), total_bytes, duplicate)
 
 
 def random_routing(

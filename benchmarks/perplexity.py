@@ -2,9 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib
-import pathlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,13 +11,14 @@ import numpy as np
 from flax import nnx
 
 from benchmarks import llama_cpp
+from benchmarks.decode import example
+from benchmarks.layers import stored_bytes
 from jax_megamoe.checkpoints import Checkpoint
 from jax_megamoe.moe.storage import STORAGES
 from jax_megamoe.nnx import Constant, MoE
 from jax_megamoe.runtime.choice import IMPLEMENTATIONS
 
-sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
-granite = importlib.import_module("granite")
+granite = example("granite")
 
 WINDOW = 512
 Q4_0 = "q4_0"
@@ -110,12 +108,10 @@ def _result(
 ) -> Result:
     by_window = [_per_token(*window) for window in zip(predictions, baseline, texts, strict=True)]
     loss, excess, divergence = np.concatenate(by_window, axis=1, dtype=np.float64)
-    experts = jax.tree.leaves(model.moe.experts)
-    bits = sum(array.size * jax.dtypes.itemsize_bits(array.dtype) for array in experts)
     return Result(
         format,
         np.dtype(model.moe.config.compute_dtype).name,
-        bits // 8,
+        stored_bytes(model.moe.experts),
         np.exp(loss.mean()),
         np.expm1(excess.mean()),
         excess.std() / np.sqrt(excess.size),

@@ -65,7 +65,7 @@ def workload(
     """Its bytes are those of the `stored` experts that a batch names."""
     share = np.mean([len(np.unique(batch.ids)) for batch in batches]) / shape.num_experts
     fault = harness.rows_within(_exact(experts(shape), batches[0]), tolerance)
-    nbytes = float(share) * _stored_bytes(stored)
+    nbytes = float(share) * layers.stored_bytes(stored)
     return harness.Workload(name, fault, shape.flops(batches[0].ids), nbytes)
 
 
@@ -76,8 +76,7 @@ def layer(implementation: str, compute_dtype: Any = None) -> Any:
 
 
 def copies(weights: Any) -> list[Any]:
-    duplicate = functools.partial(jax.tree.map, jnp.copy)
-    return harness.rotation(_on_cpu(weights), _stored_bytes(weights), ROTATED_BYTES, duplicate)
+    return layers.copies(_on_cpu(weights), ROTATED_BYTES)
 
 
 def step(function: Callable[..., jax.Array], batches: list[Batch], copies: list[Any]) -> Step:
@@ -85,12 +84,6 @@ def step(function: Callable[..., jax.Array], batches: list[Batch], copies: list[
     return lambda i: function(
         *batches[i % len(batches)], copies[i % len(copies)]
     ).block_until_ready()
-
-
-def _stored_bytes(weights: Any) -> int:
-    """`nbytes` counts a 4-bit element as a byte."""
-    leaves = jax.tree.leaves(weights)
-    return sum(leaf.size * jax.dtypes.itemsize_bits(leaf.dtype) for leaf in leaves) // 8
 
 
 def _exact(experts: mm.Experts, batch: Batch) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_megamoe as mm
-from benchmarks import harness
+from benchmarks import harness, layers
 from benchmarks.harness import Contender, Step
 from benchmarks.hopper import device, timing
 from benchmarks.hopper.layer_data import normal
@@ -55,12 +55,12 @@ def cases(format_name: str, plan: Plan, machine: Machine) -> Iterator[Case]:
         if gemm.format != format_name:
             continue
         x, w = operands(gemm)
-        copies = harness.rotation(w, _nbytes(w), plan.rotated_bytes, _copy)
+        copies = layers.copies(w, plan.rotated_bytes)
         workload = harness.Workload(
             f"{gemm.m} x {gemm.n} x {gemm.k}",
             timing.checked_rows_within(_expected(x, w), _TOLERANCE),
             2 * gemm.m * gemm.n * gemm.k,
-            _nbytes((x, w)) + 2 * gemm.m * gemm.n,
+            layers.stored_bytes((x, w)) + 2 * gemm.m * gemm.n,
         )
         yield Case(x, copies, workload, timing.calls_per_launch(workload, machine))
 
@@ -84,11 +84,3 @@ def _cublas(case: Case) -> Step:
     from benchmarks.hopper import torch_peers
 
     return torch_peers.cublas(case.x, case.copies, case.calls)
-
-
-def _nbytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-def _copy(tree: Any) -> Any:
-    return jax.tree.map(jnp.copy, tree)

@@ -107,7 +107,6 @@ def cases(model: Model, grid: Grid, machine: Machine, format_name: str = "FP8") 
     """Each is checked against the same weights, with no rounding of rows."""
     stored, compute_dtype = EXPERT_FORMATS[format_name]
     experts = model.stored_as(stored)
-    bits = sum(a.size * jax.dtypes.itemsize_bits(a.dtype) for a in jax.tree.leaves(experts))
     tolerance = 0.01 if compute_dtype == "bfloat16" else layers.FP8_TOLERANCE
     for num_tokens, kind in itertools.product(grid.tokens, grid.routings):
         x, routings = model.tokens(num_tokens), model.routings(num_tokens, kind)
@@ -118,7 +117,7 @@ def cases(model: Model, grid: Grid, machine: Machine, format_name: str = "FP8") 
             f"T = {num_tokens}, {kind}",
             timing.checked_rows_within(expected, tolerance),
             model.shape.flops(routings[0].ids),
-            float(share_in_use * bits / 8),
+            float(share_in_use * layers.stored_bytes(experts)),
         )
         calls = timing.calls_per_launch(workload, machine)
         yield Case(model, experts, compute_dtype, x, jax.device_put(routings), workload, calls)

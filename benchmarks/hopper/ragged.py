@@ -14,7 +14,7 @@ import jax_megamoe as mm
 from benchmarks import harness, layers
 from benchmarks.harness import Contender, Step
 from benchmarks.hopper import device, timing
-from benchmarks.hopper.layer_data import normal
+from benchmarks.hopper.layer_data import Model, normal
 from benchmarks.hopper.plan import FULL, MODELS, Plan
 from benchmarks.report import Section
 from jax_megamoe.runtime import configs, tuning
@@ -60,10 +60,8 @@ class Case:
 
 
 def products(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
-    machine, variants = (
-        device.machine(plan, jnp.bfloat16),
-        configs.names(plan.implementation, "ragged_dot"),
-    )
+    machine = device.machine(plan, jnp.bfloat16)
+    variants = configs.names(plan.implementation, "ragged_dot")
     for name in plan.training.models:
         comparisons = []
         for num_tokens in plan.training.tokens:
@@ -82,14 +80,14 @@ def products(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
 def training_step(seconds: float, plan: Plan = FULL) -> Iterator[Section]:
     machine = device.machine(plan, jnp.bfloat16)
     for name in plan.training.models:
-        comparisons = []
+        model, comparisons = Model(name), []
         for num_tokens in plan.training.tokens:
-            step = functools.partial(_training_step, MODELS[name], num_tokens)
+            step = functools.partial(_training_step, model, num_tokens)
             expected = step("reference")(0).result[timing.checked_rows(num_tokens)]
             workload = harness.Workload(
                 f"{name}, T = {num_tokens}",
                 timing.checked_rows_within(expected, _STEP_TOLERANCE),
-                3 * MODELS[name].flops(np.empty((num_tokens, MODELS[name].top_k))),
+                3 * model.shape.flops(np.empty((num_tokens, model.shape.top_k))),
             )
             ours = Contender("mega_moe", functools.partial(step, plan.implementation))
             comparisons.append(harness.compare(workload, ours, [], seconds))
@@ -104,11 +102,8 @@ def cases(shape: layers.LayerShape, num_tokens: int) -> Iterator[Case]:
     return (Case(product, lhs, rhs, dy, sizes) for product in PRODUCTS)
 
 
-def _training_step(shape: layers.LayerShape, num_tokens: int, implementation: str) -> Step:
-    hidden, intermediate, count, _ = shape
-    ids, weights = layers.random_routing(shape, num_tokens, "uniform")
-    gate, up = (normal(seed, (count, intermediate, hidden), hidden**-0.5) for seed in (1, 2))
-    experts = mm.Experts(gate, up, normal(3, (count, hidden, intermediate), intermediate**-0.5))
+def _training_step(model: Model, num_tokens: int, implementation: str) -> Step:
+    ids, weights = layers.random_routing(model.shape, num_tokens, "uniform")
 
     @jax.jit
     def gradients(x: jax.Array, weights: jax.Array, experts: mm.Experts) -> Any:
@@ -116,7 +111,7 @@ def _training_step(shape: layers.LayerShape, num_tokens: int, implementation: st
         y, pull_back = jax.vjp(lambda x, w, e: layer(x, ids, w, e), x, weights, experts)
         return pull_back(y)
 
-    arguments = normal(0, (num_tokens, hidden)), jnp.asarray(weights), experts
+    arguments = model.tokens(num_tokens), jnp.asarray(weights), model.experts
     return timing.back_to_back([lambda: [gradients(*arguments)[0]]], jax.block_until_ready)
 
 

@@ -26,8 +26,8 @@ def grouped_layer(case: Case) -> Step:
 
     def layer(ids: Tensor, weights: Tensor) -> Tensor:
         tokens, ends, places = _sort_slots(ids, len(down))
-        inner = _activate(torch._grouped_mm(x[tokens], gate_and_up, ends))
-        return _combine(torch._grouped_mm(inner, down, ends), places, weights)
+        intermediate = _activate(torch._grouped_mm(x[tokens], gate_and_up, ends))
+        return _combine(torch._grouped_mm(intermediate, down, ends), places, weights)
 
     return _step(layer, _as_torch(case.routings), case.calls)
 
@@ -42,8 +42,8 @@ def scaled_grouped_layer(case: Case) -> Step:
 
     def layer(ids: Tensor, weights: Tensor) -> Tensor:
         tokens, ends, places = _sort_slots(ids, len(down[0]))
-        inner = _activate_to_fp8(multiply(_gather_as_fp8(x, tokens), gate_and_up, ends))
-        return _combine(multiply(inner, down, ends), places, weights)
+        intermediate = _activate_to_fp8(multiply(_gather_as_fp8(x, tokens), gate_and_up, ends))
+        return _combine(multiply(intermediate, down, ends), places, weights)
 
     return _step(layer, _as_torch(case.routings), case.calls)
 
