@@ -1,6 +1,5 @@
 """An expert layer spread over all devices, by both paths. With no GPUs, eight virtual ones do."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -48,7 +47,7 @@ def main() -> None:
     workspace = mm.PeerWorkspace.for_moe(
         mesh, "ep", max_tokens=TOKENS_PER_RANK, hidden=HIDDEN, top_k=TOP_K
     )
-    with contextlib.closing(workspace):
+    with workspace:
         y = run_sharded(mesh, args, workspace=workspace, implementation=implementation)
         workspace.check()
     report("Inside the kernel", y, mm.mega_moe(*args, implementation=implementation))

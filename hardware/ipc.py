@@ -85,9 +85,8 @@ def exchange(open_memory: Open) -> list[str]:
         memory.write(_pattern(1))
         ours.send("written")
         checks["the second process does not see the first one's bytes"] = ours.recv()
-        checks["the first process does not see the second one's bytes"] = memory.read() == _pattern(
-            2
-        )
+        saw_guest = memory.read() == _pattern(2)
+        checks["the first process does not see the second one's bytes"] = saw_guest
     finally:
         ours.close()
         guest.join()

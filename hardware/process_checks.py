@@ -1,6 +1,5 @@
 """What each process of `hardware.processes` checks, with the tests' cases and oracles."""
 
-import contextlib
 from typing import Any
 
 import jax
@@ -24,8 +23,7 @@ def check_both_ops(implementation: str) -> None:
 
 def _check_moe(mesh: Mesh, implementation: str) -> None:
     sizes = {"max_tokens": 96, "hidden": 256, "top_k": 2}
-    workspace = mm.PeerWorkspace.for_moe(mesh, "ep", **sizes, timeout_s=_TIMEOUT_S)
-    with contextlib.closing(workspace):
+    with mm.PeerWorkspace.for_moe(mesh, "ep", **sizes, timeout_s=_TIMEOUT_S) as workspace:
         collectives = sharded_layer(mesh, implementation=implementation)
         peers = sharded_layer(mesh, implementation=implementation, workspace=workspace)
         for seed in range(3):
@@ -41,7 +39,7 @@ def _check_moe(mesh: Mesh, implementation: str) -> None:
 
 def _check_matmul(count: int, rows: int, scatter_axis: int | None, implementation: str) -> None:
     case = matmul_cases.Case.random("bf16", rows, 128, 272, ranks=count, terms="bias residual")
-    with contextlib.closing(case.workspace(implementation, timeout_s=_TIMEOUT_S)) as workspace:
+    with case.workspace(implementation, timeout_s=_TIMEOUT_S) as workspace:
         specs = case.in_specs(P() if scatter_axis is None else P("tp"))
         operands = _place(case.mesh(implementation), specs, case.operands)
         call = jax.jit(case.sharded(implementation, scatter_axis, workspace=workspace))

@@ -42,7 +42,7 @@ def virtual_workspace(implementation, make, ranks, **capacity):
     device = devices_for(implementation)[0]
     memory = peer_memory.connect_virtual(implementation, device, ranks, request)
     workspace = dataclasses.replace(sized, memory=memory)
-    with contextlib.closing(workspace), interpreter.schedule(seed=ranks, num_sms=2):
+    with workspace, interpreter.schedule(seed=ranks, num_sms=2):
         yield workspace
 
 

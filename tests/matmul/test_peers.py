@@ -1,6 +1,5 @@
 """The all-reduce and reduce-scatter inside the kernel, through a PeerWorkspace."""
 
-import contextlib
 import functools
 import re
 
@@ -92,7 +91,7 @@ def test_sums_are_in_rank_order_on_every_rank(
 def test_many_calls_with_new_data_and_sizes_and_a_slow_rank(ranks, implementation):
     # One shot, two shots and a reduce-scatter reuse the same bytes and flags in turn.
     shapes = [(3, 80, None), (72, 32, None), (24, 48, 0)]
-    with contextlib.closing(integers(72, 80, ranks).workspace(implementation)) as workspace:
+    with integers(72, 80, ranks).workspace(implementation) as workspace:
         options = {"workspace": workspace, "out_dtype": F32}
         calls = [
             jax.jit(integers(rows, n, ranks).sharded(implementation, axis, **options))
@@ -108,7 +107,7 @@ def test_many_calls_with_new_data_and_sizes_and_a_slow_rank(ranks, implementatio
 @on_hopper
 def test_independent_calls_and_a_loop_share_one_workspace(implementation):
     case = integers(8, 16, 8)
-    with contextlib.closing(case.workspace(implementation)) as workspace:
+    with case.workspace(implementation) as workspace:
         options = {"workspace": workspace, "out_dtype": F32, "implementation": implementation}
 
         def body(x, w):
@@ -152,7 +151,7 @@ def test_data_never_acts_as_a_flag(rows, scatter_axis, implementation):
 )
 def test_a_rank_that_never_arrives(op, rows, implementation):
     case = integers(rows, 16, 4)
-    with contextlib.closing(case.workspace(implementation, timeout_s=2)) as workspace:
+    with case.workspace(implementation, timeout_s=2) as workspace:
         layer = functools.partial(op, workspace=workspace, implementation=implementation)
         absent = jnp.zeros((rows if op is mm.matmul_all_reduce else rows // 4, 16), BF16)
 
@@ -173,7 +172,7 @@ def test_a_workspace_made_for_another_order_of_the_devices(implementation):
     mesh = case.mesh(implementation)
     backwards = Mesh(mesh.devices[::-1], mesh.axis_names, mesh.axis_types)
     workspace = mm.PeerWorkspace.for_matmul(backwards, "tp", max_rows=4, columns=16, timeout_s=60)
-    with contextlib.closing(workspace):
+    with workspace:
         got = jax.jit(case.sharded(implementation, 0, workspace=workspace))(*case.operands)
         assert np.isnan(np.asarray(got, F32)).all()
         with pytest.raises(RuntimeError, match="mesh"):

@@ -1,6 +1,5 @@
 """Each format on each implementation, and what decides a call's format."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -55,7 +54,7 @@ def test_the_composed_path_rounds_as_the_fused_one_does(implementation, form):
 def test_peers_give_the_bits_of_one_rank(implementation, form):
     case, mesh = demanding(form, 48), make_mesh(implementation, (4,), ("ep",))
     workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=12, hidden=320, top_k=3)
-    with contextlib.closing(workspace):
+    with workspace:
         y = run_sharded(case, mesh, workspace=workspace, implementation=implementation)
         workspace.check()
     tolerance.assert_same_bits(y, case.run(implementation))

@@ -1,6 +1,5 @@
 """jax.grad through mega_moe, each element against the straight-through oracle."""
 
-import contextlib
 import functools
 
 import jax
@@ -155,7 +154,7 @@ def test_fp8_on_both_paths_with_remat(implementation, with_workspace):
     def squared(layer, *args):  # Its backward pass needs the layer's result again.
         return jax.checkpoint(lambda *args: layer(*args) ** 2)(*args)
 
-    with contextlib.closing(mm.PeerWorkspace.for_moe(mesh, "ep", **sizes, timeout_s=60)) as peers:
+    with mm.PeerWorkspace.for_moe(mesh, "ep", **sizes, timeout_s=60) as peers:
         options = {"workspace": peers if with_workspace else None, "compute_dtype": FP8}
         layer = functools.partial(sharded_layer, mesh, implementation=implementation, **options)
         y = np.asarray(layer()(*case.args, case.shared))

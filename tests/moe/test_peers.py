@@ -29,7 +29,7 @@ def peers(implementation, shape, names=("ep",), axis_name="ep", timeout_s=60):
     workspace = mm.PeerWorkspace.for_moe(
         mesh, axis_name, max_tokens=96, hidden=320, top_k=4, timeout_s=timeout_s
     )
-    with contextlib.closing(workspace):
+    with workspace:
         yield dict(
             mesh=mesh, axis_name=axis_name, workspace=workspace, implementation=implementation
         )

@@ -1,6 +1,5 @@
 """Random shapes, routings, features, rank counts and schedules. `make test-long` draws more."""
 
-import contextlib
 import dataclasses
 import re
 
@@ -127,7 +126,7 @@ def test_any_number_of_peers_gives_the_bits_of_one_rank(count):
         mesh = make_mesh("interpret", (ranks,), ("ep",))
         sizes = {"max_tokens": len(case.ids) // ranks, "top_k": case.ids.shape[1]}
         workspace = mm.PeerWorkspace.for_moe(mesh, "ep", hidden=case.x.shape[1], **sizes)
-        with contextlib.closing(workspace), tuned(**tuning), interpreter.schedule(**schedule):
+        with workspace, tuned(**tuning), interpreter.schedule(**schedule):
             y = run_sharded(case, mesh, workspace=workspace, implementation="interpret")
         tolerance.assert_same_bits(y, case.run("interpret"))
 

@@ -28,6 +28,5 @@ def with_trained_adapters(block):
 
 def assert_trees_close(actual, wanted, tolerance=1e-5):
     for got, want in zip(*map(jax.tree.leaves, (actual, wanted)), strict=True):
-        assert np.linalg.norm(np.asarray(got) - np.asarray(want)) <= tolerance * np.linalg.norm(
-            want
-        )
+        error = np.linalg.norm(np.asarray(got) - np.asarray(want))
+        assert error <= tolerance * np.linalg.norm(want)

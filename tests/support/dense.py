@@ -60,14 +60,10 @@ def result_and_gradients(layer, arguments):
 
 def assert_matches(actual, expected, tolerance):
     """Each array as a whole, and each element against the array's largest."""
-    for (path, a), b in zip(
-        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
-    ):
-        a, b, name = (
-            np.asarray(a).astype(float),
-            np.asarray(b).astype(float),
-            jax.tree_util.keystr(path),
-        )
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    for (path, a), b in pairs:
+        name = jax.tree_util.keystr(path)
+        a, b = np.asarray(a).astype(float), np.asarray(b).astype(float)
         assert a.shape == b.shape and b.any(), name
         assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b), name
         assert abs(a - b).max() <= 2 * tolerance * abs(b).max(), name

@@ -51,12 +51,6 @@ def fake_quantize(matrix, arithmetic, block=(1, 128), rounding=round_to_e4m3, la
     return codes * Bounded(scale.astype(float), scale * drift)
 
 
-def fake_quantize_rows(rows):
-    """Each run of 128 channels goes to e4m3 and back."""
-    matrix = Bounded.exactly(rows.reshape(-1, rows.shape[-1]))
-    return fake_quantize(matrix, Arithmetic()).value.reshape(rows.shape)
-
-
 @np.errstate(invalid="ignore")
 def values(array, index=()):
     """A float array, or codes less their zero points times their scales, as float64."""
@@ -168,14 +162,14 @@ class _Pass:
     def __init__(self, layer, experts, e, tokens):
         self.experts, self.e, self.arithmetic = experts, e, layer.arithmetic
         self.activation = functools.partial(activate, layer.activation)
-        self.roundings = roundings = ROUNDINGS[rows_of(layer.x, experts, layer.compute_dtype)]
+        rows = rows_of(layer.x, experts, layer.compute_dtype)
+        self.roundings = roundings = ROUNDINGS[rows]
         self.matrices = {name: self._matrix(name) for name in ("gate", "up", "down")}
         self.rows = roundings.rows(tokens, self.arithmetic)
         self.gate, self.up = self._project(self.rows, "gate"), self._project(self.rows, "up")
-        inner = self._of_gate_and_up(self.activation, abs(self.gate.value * self.up.value))
-        self.inner = roundings.rows(inner, self.arithmetic)
-        self.result = roundings.slots(self._project(self.inner, "down"), self.arithmetic)
-        rows = rows_of(layer.x, experts, layer.compute_dtype)
+        activated = self._of_gate_and_up(self.activation, abs(self.gate.value * self.up.value))
+        self.intermediate = roundings.rows(activated, self.arithmetic)
+        self.result = roundings.slots(self._project(self.intermediate, "down"), self.arithmetic)
         self.has_codes = hasattr(experts.gate, "qvalue") or rows == "float8_e4m3fn"
         self.roundoff = _ROUNDOFFS[rows if rows in _ROUNDOFFS else _dtype_of_tokens(layer.x)]
 
@@ -189,7 +183,8 @@ class _Pass:
         dy, rows = self._narrowed(dy), self._narrowed(self.rows)
 
         unweighted = times(dy, down)
-        dweights = times(unweighted * self.inner, Bounded.exactly(np.ones(down.value.shape[1])))
+        columns = Bounded.exactly(np.ones(down.value.shape[1]))
+        dweights = times(unweighted * self.intermediate, columns)
         if self.experts.down_bias is not None:
             dweights += times(dy, Bounded.exactly(values(self.experts.down_bias, index=self.e)))
         size = (1 + abs(self.gate.value)) * (1 + abs(self.up.value))
@@ -200,7 +195,7 @@ class _Pass:
 
         fields, ones = {}, Bounded.exactly(np.ones(len(dy.value)))
         dresult = self._narrowed(weights * dy)
-        sides = {"gate": (dgate, rows), "up": (dup, rows), "down": (dresult, self.inner)}
+        sides = {"gate": (dgate, rows), "up": (dup, rows), "down": (dresult, self.intermediate)}
         for name, (doutput, inputs) in sides.items():
             matrix = times(doutput.T, inputs)
             fields[name] = matrix.T if self.experts.layout == "in_out" else matrix
