@@ -29,12 +29,15 @@ def _check_moe(mesh: Mesh, implementation: str) -> None:
         for seed in range(3):
             case = moe_cases.random_case(96 * mesh.size, experts=2 * mesh.size, seed=seed)
             arguments = (*_place(mesh, P("ep"), case.args), None)
-            case.check(_whole(collectives(*arguments)), implementation, partial_sums=mesh.size)
+            summed = _whole(collectives(*arguments))
+            case.check(summed, implementation, partial_sums=mesh.size)
             y = _whole(peers(*arguments))
             workspace.check()
-            case.check(y, implementation)
             if implementation == "cuda":
+                case.check(y, implementation)
                 tolerance.assert_same_bits(y, case.run(implementation))
+            else:  # The reference takes the collectives, even with a workspace.
+                tolerance.assert_same_bits(y, summed)
 
 
 def _check_matmul(count: int, rows: int, scatter_axis: int | None, implementation: str) -> None:
