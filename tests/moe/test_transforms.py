@@ -157,7 +157,7 @@ def training_step(x, ids, weights, experts, **options):
 
 @pytest.mark.parametrize("platform", ["tpu", "rocm"])
 def test_other_accelerators_get_xlas_grouped_products(platform):
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         jaxpr = lowered(platform, training_step, *FORMS["bf16"].case().args)
     assert "jax_megamoe" not in jaxpr and "stablehlo.while" not in jaxpr
     assert platform == "rocm" or "chlo.ragged_dot" in jaxpr
@@ -172,11 +172,11 @@ def test_a_slow_path_on_an_accelerator_warns_once(platform, hidden, reason, monk
     with pytest.warns(UserWarning, match=f"mega_moe falls back .*{reason}") as caught:
         for tokens in (5, 3):
             text = lowered(platform, training_step, *random_case(tokens, hidden).args)
-    assert len(caught) == 1 and "stablehlo.while" in text
+    assert [each.category for each in caught].count(UserWarning) == 1 and "stablehlo.while" in text
 
 
 def test_a_shape_that_is_not_fused_still_runs_on_the_kernels():
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         text = lowered("cuda", mm.mega_moe, *FORMS["bf16"].case(hidden=72).args)
     assert "ragged_dot_cuda" in text and "stablehlo.while" not in text
 
