@@ -5,7 +5,7 @@ set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 python=$(realpath --no-symlinks "$1")
 shift
-(($#)) || set -- tests/cpu tests/moe tests/matmul
+(($#)) || set -- tests/cpu tests/moe tests/ragged tests/matmul
 build=$checkout/build/sanitized
 PATH=$(dirname "$python"):$PATH
 
