@@ -8,14 +8,16 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad
+from jax.interpreters import ad, batching, mlir
 
 from jax_megamoe.quant import is_quantized
+
+_ADVICE = "write the layer over mm.ragged_dot, which has them"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,47 +35,68 @@ class Derivative:
     is_multilinear: bool = False
 
     def register(self, primitive: Primitive) -> None:
-        ad.primitive_jvps[primitive] = functools.partial(self._jvp, primitive)
-        if self.is_multilinear:
-            ad.primitive_transposes[primitive] = self._transpose
+        linear = primitive if self.is_multilinear else _only_for_transposing(primitive)
+        ad.primitive_jvps[primitive] = functools.partial(self._jvp, primitive, linear)
+        ad.primitive_transposes[linear] = (
+            self._transpose if self.is_multilinear else self._transpose_tangent
+        )
 
-    def _jvp(self, primitive: Primitive, leaves: Any, tangents: Any, **params: Any) -> Any:
-        bind = functools.partial(primitive.bind, **params)
+    def _jvp(
+        self, primitive: Primitive, linear: Primitive, leaves: Any, tangents: Any, **params: Any
+    ) -> Any:
+        result = primitive.bind(*leaves, **params)
         pairs = enumerate(zip(tangents, _can_vary(params["tree"].unflatten(leaves)), strict=True))
         moving = {i: dot for i, (dot, varies) in pairs if varies and not isinstance(dot, ad.Zero)}
         if not moving:
-            result = bind(*leaves)
             return result, ad.Zero(jax.typeof(result).to_tangent_aval())
         if self.is_multilinear:
-            terms = (bind(*_replaced(leaves, {i: dot})) for i, dot in moving.items())
-            return bind(*leaves), functools.reduce(operator.add, terms)
-
-        def backward(saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
-            wanted = [i in moving for i in range(len(saved))]
-            saved, cotangent = _first_order((saved, cotangent))
-            return tuple(self._gradients(saved, cotangent, wanted, **params))
-
-        call = jax.custom_vjp(lambda *leaves: bind(*leaves))
-        call.defvjp(lambda *leaves: (bind(*leaves), leaves), backward)
-        moved = {i: leaves[i] for i in moving}
-        return jax.jvp(lambda moved: call(*_replaced(leaves, moved)), (moved,), (moving,))
+            terms = (linear.bind(*_replaced(leaves, {i: moving[i]}), **params) for i in moving)
+            return result, functools.reduce(operator.add, terms)
+        return result, linear.bind(*leaves, *moving.values(), moving=tuple(moving), **params)
 
     def _transpose(self, cotangent: Any, *leaves: Any, **params: Any) -> list[Any]:
-        if isinstance(cotangent, ad.Zero):
-            return [None] * len(leaves)
         wanted = [ad.is_undefined_primal(leaf) for leaf in leaves]
         known = [
             leaf.aval if unknown else leaf for leaf, unknown in zip(leaves, wanted, strict=True)
         ]
         return self._gradients(known, cotangent, wanted, **params)
 
-    def _gradients(
-        self, leaves: Any, cotangent: jax.Array, wanted: list[bool], *, tree: Any, options: Any
+    def _transpose_tangent(
+        self, cotangent: Any, *arguments: Any, moving: tuple[int, ...], **params: Any
     ) -> list[Any]:
+        leaves = arguments[: -len(moving)]
+        if not isinstance(cotangent, ad.Zero):
+            leaves, cotangent = _first_order((leaves, cotangent))
+        wanted = [i in moving for i in range(len(leaves))]
+        gradients = self._gradients(leaves, cotangent, wanted, **params)
+        return [None] * len(leaves) + [gradients[i] for i in moving]
+
+    def _gradients(
+        self, leaves: Any, cotangent: Any, wanted: list[bool], *, tree: Any, options: Any
+    ) -> list[Any]:
+        if isinstance(cotangent, ad.Zero):
+            return [None] * len(leaves)
         flags = tree.unflatten(wanted)
         gradients = self.pull_back(tree.unflatten(leaves), flags, cotangent, options)
         found = dict(jax.tree.leaves_with_path(gradients))
         return [found[path] if flag else None for path, flag in jax.tree.leaves_with_path(flags)]
+
+
+def _only_for_transposing(primitive: Primitive) -> Primitive:
+    """The tangent of `primitive`, from its operands and then the tangents of those that move."""
+    tangent = Primitive(f"{primitive.name}_tangent")
+
+    @tangent.def_abstract_eval
+    def evaluate(*avals: Any, moving: tuple[int, ...], **params: Any) -> Any:
+        return primitive.abstract_eval(*avals[: -len(moving)], **params)[0]
+
+    def refuse(*arguments: Any, **params: Any) -> NoReturn:
+        raise TypeError(f"forward-mode derivatives are not supported: {_ADVICE}")
+
+    tangent.def_impl(refuse)
+    mlir.register_lowering(tangent, refuse)
+    ad.primitive_jvps[tangent] = batching.primitive_batchers[tangent] = refuse
+    return tangent
 
 
 def _can_vary(operands: Any) -> list[bool]:
@@ -95,6 +118,4 @@ def _first_order(values: Any) -> Any:
 
 @_first_order.defjvp
 def _refuse_second_order(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "second derivatives are not supported: write the layer over mm.ragged_dot, which has them"
-    )
+    raise NotImplementedError(f"second derivatives are not supported: {_ADVICE}")
