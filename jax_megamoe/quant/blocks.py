@@ -11,6 +11,7 @@ from jax import lax
 Block: TypeAlias = tuple[int | None, ...]
 Shape: TypeAlias = tuple[int, ...]
 _T = TypeVar("_T")
+_FUSED_RUN = 32  # To reduce a longer one, XLA:CPU first writes the whole operand to memory.
 
 
 def canonical_block(block: Sequence[int | None], ndim: int) -> Block:
@@ -96,6 +97,8 @@ class Tiling:
         # As integers, because XLA:CPU's float maximum drops NaN from long rows.
         bits = lax.bitcast_convert_type(view, jnp.int32) & 0x7FFFFFFF
         axes = [self._view_axis(a) for a, n in enumerate(self._shape) if self._grid[a] != n]
+        if bits.ndim - 1 in self._inner_axes() and bits.shape[-1] % _FUSED_RUN == 0:
+            bits = bits.reshape(*bits.shape[:-1], bits.shape[-1] // _FUSED_RUN, _FUSED_RUN).max(-1)
         largest = bits.max(axes, keepdims=True, initial=0).squeeze(self._inner_axes())
         return lax.bitcast_convert_type(largest, jnp.float32)
 
