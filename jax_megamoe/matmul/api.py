@@ -12,7 +12,7 @@ from jax_megamoe.matmul import checks
 from jax_megamoe.matmul.gradient import differentiable_matmul
 from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape, result_shape
 from jax_megamoe.quant import QArray, layout
-from jax_megamoe.runtime import axes, choice, tuning
+from jax_megamoe.runtime import arguments, axes, choice, tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace, check_workspace
 
 
@@ -159,8 +159,8 @@ def prepare(
     # jax 0.11.2 crashes on compiling a shard_map that uses an operand split along an empty axis.
     x, w = jax.tree.map(lambda leaf: leaf if leaf.size else jnp.zeros_like(leaf), (x, w))
     natural = np.dtype(jnp.bfloat16) if isinstance(x, QArray) else x.dtype
-    out = checks.float_dtype(out_dtype, "out_dtype", natural)
-    wire = checks.float_dtype(wire_dtype, "wire_dtype", out)
+    out = arguments.float_dtype("out_dtype", out_dtype, natural)
+    wire = arguments.float_dtype("wire_dtype", wire_dtype, out)
     return Operands(x, w), Options(bool(transpose_w), out, wire, implementation, tuning.current())
 
 

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_megamoe.matmul.operands import Matrix
 from jax_megamoe.runtime.arguments import FLOATS, float_array, float_or_quantized
@@ -42,14 +41,6 @@ def term(value: Any, name: str, *shapes: tuple[int, ...]) -> jax.Array | None:
         expected = " or ".join(map(str, shapes))
         raise ValueError(f"{name} must have shape {expected} on each rank; got {array.shape}")
     return array
-
-
-def float_dtype(dtype: Any, name: str, default: np.dtype) -> np.dtype:
-    if dtype is None:
-        return default
-    if np.dtype(dtype) not in FLOATS:
-        raise TypeError(f"{name} must be float16, bfloat16 or float32; got {np.dtype(dtype)}")
-    return np.dtype(dtype)
 
 
 def axis_from_end(axis: Any, name: str, ndim: int) -> int:

@@ -94,12 +94,6 @@ def _check_shapes(lhs: Any, rhs: Any, group_sizes: jax.Array, transpose_rhs: boo
 
 
 def _out_dtype(lhs: Any, rhs: Any, preferred: Any) -> np.dtype:
-    if preferred is None:
-        floats = [side.dtype for side in (lhs, rhs) if not isinstance(side, QArray)]
-        return arguments.promoted(*floats or [np.dtype(jnp.bfloat16)])
-    if np.dtype(preferred) not in arguments.FLOATS:
-        raise TypeError(
-            "preferred_element_type must be bfloat16, float16 or float32, got "
-            f"{np.dtype(preferred)}"
-        )
-    return np.dtype(preferred)
+    floats = [side.dtype for side in (lhs, rhs) if not isinstance(side, QArray)]
+    default = arguments.promoted(*floats or [np.dtype(jnp.bfloat16)])
+    return arguments.float_dtype("preferred_element_type", preferred, default)

@@ -88,3 +88,11 @@ def _require_array(name: str, value: Any, symbolic: bool = False) -> None:
             f"{name} has the symbolic shape {value.shape}, but this op is configured for each "
             "shape: export it once for each size, and pad to the next"
         )
+
+
+def float_dtype(name: str, dtype: Any, default: np.dtype) -> np.dtype:
+    if dtype is None:
+        return default
+    if np.dtype(dtype) not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16 or float32; got {np.dtype(dtype)}")
+    return np.dtype(dtype)

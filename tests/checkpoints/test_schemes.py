@@ -237,7 +237,7 @@ def test_unused_tensors_are_named_except_activation_scales(tmp_path):
     tiny.write_tensors(tmp_path, tiny.read_tensors(tmp_path) | {n: torch.ones(1) for n in extra})
     with pytest.warns(UserWarning, match="does not use") as caught:
         loaded(tmp_path)
-    named = str(caught[0].message).split(": ")[-1].split(", ")
+    named = str(caught.pop(UserWarning).message).split(": ")[-1].split(", ")
     assert sorted(named) == [f"{GATE}.weight_scale".replace("3", "*"), extra[0]]
 
 

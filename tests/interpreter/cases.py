@@ -1,6 +1,5 @@
 """The small calls that planted faults are tried on. Each raises unless it comes out right."""
 
-import contextlib
 from functools import partial
 
 import jax
@@ -46,7 +45,7 @@ def moe(variant, form, *sizes, routing="auto"):
 
 def moe_with_peers(form, *sizes, **changes):
     case, mesh = FORMS[form].case(*sizes).but(**changes), mesh_of(2, "ep")
-    with contextlib.closing(moe_workspace(mesh)) as workspace:
+    with moe_workspace(mesh) as workspace:
         layer = sharded_layer(mesh, workspace=workspace, implementation="interpret")
         check = partial(case.check, implementation="interpret")
         on_each_schedule(lambda: layer(*case.args, None), check)
@@ -68,7 +67,7 @@ def matmul(variant, form, *sizes):
 
 def matmul_with_peers(ranks, rows, n, scatter_axis=None):
     case = matmul_cases.Case.random("bf16", rows, 16, n, ranks=ranks)
-    with contextlib.closing(case.workspace("interpret")) as workspace, tuned(variant="small"):
+    with case.workspace("interpret") as workspace, tuned(variant="small"):
         options = {"workspace": workspace, "wire_dtype": np.float32}
         product = jax.jit(case.sharded("interpret", scatter_axis, **options))
         check = partial(case.assert_matches, implementation="interpret", wire_dtype=np.float32)
@@ -126,7 +125,7 @@ def assert_fails(body, mesh, workspace, reason):
     """`body(x)` on each rank gives NaN on the first, and the workspace says why."""
     spec = P(*mesh.axis_names)
     call = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    with contextlib.closing(workspace), interpreter.schedule(num_sms=2):
+    with workspace, interpreter.schedule(num_sms=2):
         y = np.asarray(jax.jit(call)(np.ones((8, 128), BF16)), np.float32)
         assert np.isnan(y[: len(y) // 2]).all()
         assert reason in str(workspace.memory.failure())

@@ -11,6 +11,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 from support.dense import assert_matches, dense_moe, result_and_gradients
 from support.implementations import ALL, CUDA, make_mesh
+from support.memory import temporary_bytes
 from support.moe_cases import stack
 from support.moe_formats import FORMS
 from support.tolerance import assert_same_bits
@@ -314,10 +315,6 @@ def test_the_worst_routing_drops_nothing_and_changes_no_tokens_bits():
     arguments["ids"][:] = 3
     y, _ = check("f32", arguments, layer)
     assert_same_bits(y[-3:], even[-3:])
-
-
-def temporary_bytes(function, *args):
-    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def abstract_bf16_layer(tokens, experts, hidden=256, intermediate=256):

@@ -1,6 +1,5 @@
 """The Hopper kernel gives one result whatever its variant, its schedule and its chunks."""
 
-import contextlib
 import functools
 
 import jax
@@ -111,7 +110,7 @@ def test_ranks_that_count_together_give_the_same_bits(implementation):
     case = FORMS["fp8"].case(30, 128, 64, 6, 3).but(shared=FORMS["fp8"].experts(1, 128, 64))
     mesh = make_mesh(implementation, (3,), ("ep",))
     workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=10, hidden=128, top_k=3)
-    with contextlib.closing(workspace), tuned(routing="sorted_together"):
+    with workspace, tuned(routing="sorted_together"):
         y = run_sharded(case, mesh, workspace=workspace, implementation=implementation)
     assert_same_bits(y, case.run(implementation))
 
@@ -159,7 +158,7 @@ def test_a_rank_that_gets_every_row_goes_round_its_pool(implementation, name, va
     mesh = make_mesh(implementation, (ranks,), ("ep",))
     workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=24, hidden=128, top_k=4)
     expected = case.run(implementation)
-    with contextlib.closing(workspace), tuned(variant=variant, band=band, window=1):
+    with workspace, tuned(variant=variant, band=band, window=1):
         for seed, num_sms in [(0, 1), (1, 3)]:
             with interpreter.schedule(seed, num_sms):
                 y = run_sharded(case, mesh, workspace=workspace, implementation=implementation)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support.implementations import ALL, NATIVE
+from support.memory import temporary_bytes
 from support.moe_cases import float_experts, fp8_experts, random_case, stack
 from support.moe_formats import FORMS
 from support.tolerance import assert_same_bits
@@ -88,10 +89,6 @@ def abstract_layer(tokens, leading, dtype=None):
     x = jax.ShapeDtypeStruct((tokens, 1024), jnp.bfloat16)
     slots = [jax.ShapeDtypeStruct((tokens, 2), dtype) for dtype in (jnp.int32, jnp.float32)]
     return x, *slots, experts if dtype else jax.eval_shape(mm.Experts.quantize, experts)
-
-
-def temporary_bytes(function, *args):
-    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize(
