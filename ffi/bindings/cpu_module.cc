@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "bindings/cpu_matmul_call.h"
+#include "bindings/cpu_ragged_call.h"
 #include "bindings/exports.h"
 #include "bindings/moe_call.h"
 #include "bindings/ragged_call.h"
@@ -66,8 +67,9 @@ auto binding() {
 
 XLA_FFI_DEFINE_HANDLER(kMoe, (handle<read_moe_call, cpu::run_moe>), binding());
 XLA_FFI_DEFINE_HANDLER(kMatmul, (handle<read_cpu_matmul_call, cpu::run_matmul>), binding());
-XLA_FFI_DEFINE_HANDLER(kRaggedDot, (handle<read_ragged_dot, cpu::run_ragged_dot>), binding());
+XLA_FFI_DEFINE_HANDLER(kRaggedDot, (handle<read_updated_dot, cpu::run_ragged_dot>), binding());
 XLA_FFI_DEFINE_HANDLER(kRaggedOuter, (handle<read_ragged_outer, cpu::run_ragged_outer>), binding());
+XLA_FFI_DEFINE_HANDLER(kTakeRows, (handle<read_take_rows, cpu::run_take_rows>), binding());
 
 }  // namespace
 
@@ -77,11 +79,13 @@ NB_MODULE(_cpu, module) {
   handlers["matmul"] = to_capsule(kMatmul);
   handlers["ragged_dot"] = to_capsule(kRaggedDot);
   handlers["ragged_outer"] = to_capsule(kRaggedOuter);
+  handlers["take_rows"] = to_capsule(kTakeRows);
   export_handlers(module, handlers);
   export_planner(module, "moe", plan<read_moe_call, cpu::moe_scratch_bytes>);
   export_planner(module, "matmul", plan<read_cpu_matmul_call, cpu::matmul_scratch_bytes>);
-  export_planner(module, "ragged_dot", plan<read_ragged_dot, cpu::ragged_dot_scratch_bytes>);
+  export_planner(module, "ragged_dot", plan<read_updated_dot, cpu::ragged_dot_scratch_bytes>);
   export_planner(module, "ragged_outer", plan<read_ragged_outer, cpu::ragged_outer_scratch_bytes>);
+  export_planner(module, "take_rows", plan<read_take_rows, cpu::take_rows_scratch_bytes>);
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set, nb::arg("name"),
              "Makes all later calls in this process use the named instruction set.");

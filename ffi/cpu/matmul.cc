@@ -15,8 +15,12 @@ constexpr int64_t kChunkBytes = int64_t{4} << 20;
 // But every chunk reads all the weights, so it has a tile's rows as far as they fit in this.
 constexpr int64_t kMostChunkBytes = int64_t{256} << 20;
 
+int64_t bytes_of_row(const MatmulProblem& problem) {
+  return Arena::row_bytes(problem.w.depth) + (problem.update ? bytes_of_row(*problem.update) : 0);
+}
+
 int max_chunk_rows(const MatmulProblem& problem) {
-  const int64_t row_bytes = Arena::row_bytes(problem.w.depth);
+  const int64_t row_bytes = bytes_of_row(problem);
   const int64_t wanted =
       std::max<int64_t>(kChunkBytes / row_bytes / kMaxTileRows, 1) * kMaxTileRows;
   return std::clamp<int64_t>(std::min(wanted, kMostChunkBytes / row_bytes), 1, problem.num_rows);
@@ -74,7 +78,7 @@ void for_each_chunk(const std::vector<Group>& groups, int chunk_rows, Body body)
 
 int64_t matmul_scratch_bytes(const MatmulProblem& problem) {
   product_of({problem.w.dtype, problem.x_dtype}, kPortable);
-  return max_chunk_rows(problem) * Arena::row_bytes(problem.w.depth) + Arena::kSlack;
+  return max_chunk_rows(problem) * bytes_of_row(problem) + 2 * Arena::kSlack;
 }
 
 void run_matmul(const MatmulProblem& problem, Scratch scratch, const InstructionSet& isa,
@@ -86,9 +90,15 @@ void run_grouped_matmul(const MatmulProblem& problem, const std::vector<Group>& 
                         Scratch scratch, const InstructionSet& isa, const Threads& threads) {
   scratch.require_at_least(matmul_scratch_bytes(problem));
   const Product product = product_of(problem, isa);
+  const Product of_update = problem.update ? product_of(*problem.update, isa) : Product{};
   const auto run_chunk = [&](const std::vector<Group>& batches, int num_rows) {
-    const MatmulChunk chunk = {&problem, &product, batches.front().first_row,
-                               Arena(scratch).take_rows(product, num_rows, problem.w.depth)};
+    Arena arena(scratch);
+    const auto chunk_of = [&](const MatmulProblem& term, const Product& product) {
+      return MatmulChunk{&term, &product, batches.front().first_row,
+                         arena.take_rows(product, num_rows, term.w.depth)};
+    };
+    MatmulChunk chunk = chunk_of(problem, product), update;
+    if (problem.update) chunk.update = &(update = chunk_of(*problem.update, of_update));
     const auto store_row = [&](int row) { isa.steps->store_row(chunk, row); };
     // Rows that meet only one tile are stored by its thread, and so stay in that core's cache.
     const bool is_narrow = problem.w.columns <= kScaleBlock;

@@ -19,6 +19,8 @@ struct MatmulProblem {
   int64_t addend_stride;  // 0 where one row serves all.
   void* y;                // [rows, w.columns]
   Dtype y_dtype;          // Also int32, for the exact product of 8-bit integers, with scales of 1.
+  // Null, or floats of another depth whose product is added. Only its x and w are looked at.
+  const MatmulProblem* update;
 };
 
 // Consecutive rows that have one matrix.

@@ -22,24 +22,29 @@ void require_widths(int first, int second) {
 }
 
 // Whatever the sizes, these lie inside the rows.
-std::vector<Group> groups_of(const Groups& sized, int64_t first_matrix) {
+std::vector<Group> groups_of(const Groups& sized) {
   std::vector<Group> groups;
   for (int idx = 0, first_row = 0; idx < sized.count; ++idx) {
     const int rows = std::clamp(sized.sizes[idx], 0, sized.num_rows - first_row);
-    groups.push_back({first_row, rows, first_matrix + idx});
+    groups.push_back({first_row, rows, idx});
     first_row += rows;
   }
   return groups;
 }
 
-MatmulProblem as_matmul(const RaggedDot& problem) {
+MatmulProblem update_of(const UpdatedDot& problem) {
+  return {.x = problem.low.values, .x_dtype = problem.low.dtype, .w = problem.factors};
+}
+
+MatmulProblem as_matmul(const RaggedDot& problem, const MatmulProblem& update) {
   return {.num_rows = problem.groups.num_rows,
           .x = problem.lhs.values,
           .x_dtype = problem.lhs.dtype,
           .x_scales = problem.lhs.scales,
           .w = problem.transpose_rhs ? problem.rhs : transposed(problem.rhs),
           .y = problem.out,
-          .y_dtype = problem.out_dtype};
+          .y_dtype = problem.out_dtype,
+          .update = update.w.depth > 0 ? &update : nullptr};
 }
 
 void zero_rows_from(int first_row, const RaggedDot& problem, const Threads& threads) {
@@ -52,7 +57,7 @@ void zero_rows_from(int first_row, const RaggedDot& problem, const Threads& thre
 std::vector<OuterTile> tiles_of(const RaggedOuter& problem) {
   const int height = problem.lhs.width, width = problem.rhs.width;
   std::vector<OuterTile> tiles;
-  for (const Group& group : groups_of(problem.groups, 0)) {
+  for (const Group& group : groups_of(problem.groups)) {
     for (int column = 0; column < width; column += kOuterColumns) {
       for (int row = 0; row < height; row += kOuterRows) {
         tiles.push_back({group, row, std::min(kOuterRows, height - row), column,
@@ -65,12 +70,13 @@ std::vector<OuterTile> tiles_of(const RaggedOuter& problem) {
 
 }  // namespace
 
-int64_t ragged_dot_scratch_bytes(const RaggedDot& problem) {
+int64_t ragged_dot_scratch_bytes(const UpdatedDot& problem) {
   const Weights& rhs = problem.rhs;
   require_widths(rhs.columns, rhs.depth);
+  require_widths(problem.out_width(), problem.low.width);
   require(bits_of(rhs.dtype) > 4 || rhs.depth % 2 == 0,
           "it needs an even last axis in 4-bit weights, got ", rhs.depth);
-  return matmul_scratch_bytes(as_matmul(problem));
+  return matmul_scratch_bytes(as_matmul(problem, update_of(problem)));
 }
 
 int64_t ragged_outer_scratch_bytes(const RaggedOuter& problem) {
@@ -78,12 +84,24 @@ int64_t ragged_outer_scratch_bytes(const RaggedOuter& problem) {
   return 0;
 }
 
-void run_ragged_dot(const RaggedDot& problem, Scratch scratch, const InstructionSet& isa,
+void run_take_rows(const TakeRows& problem, Scratch, const InstructionSet&,
+                   const Threads& threads) {
+  const int64_t bytes = problem.row_bytes;
+  for_each_row(threads, problem.num_indices, bytes, [&](int row) {
+    const int source = std::clamp(problem.indices[row], 0, problem.num_rows - 1);
+    std::memcpy(problem.out + row * bytes, problem.rows + source * bytes, bytes);
+  });
+}
+
+void run_ragged_dot(const UpdatedDot& problem, Scratch scratch, const InstructionSet& isa,
                     const Threads& threads) {
   scratch.require_at_least(ragged_dot_scratch_bytes(problem));
   const int64_t layer = std::clamp(*problem.layer, 0, problem.num_layers - 1);
-  const std::vector<Group> groups = groups_of(problem.groups, layer * problem.groups.count);
-  run_grouped_matmul(as_matmul(problem), groups, scratch, isa, threads);
+  const std::vector<Group> groups = groups_of(problem.groups);
+  const MatmulProblem update = update_of(problem);
+  MatmulProblem matmul = as_matmul(problem, update);
+  matmul.w = matrix_at(matmul.w, layer * problem.groups.count);
+  run_grouped_matmul(matmul, groups, scratch, isa, threads);
   zero_rows_from(groups.back().first_row + groups.back().rows, problem, threads);
 }
 

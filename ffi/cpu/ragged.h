@@ -10,11 +10,27 @@
 
 namespace megamoe::cpu {
 
-// Enough for every instruction set and any number of threads. They throw for a call they lack.
-int64_t ragged_dot_scratch_bytes(const RaggedDot& problem);
-int64_t ragged_outer_scratch_bytes(const RaggedOuter& problem);
+// Each group's rows also gain `low` times that group's factor, before they are rounded.
+struct UpdatedDot : RaggedDot {
+  RaggedRows low;   // Floats. Without an update, its width is 0.
+  Weights factors;  // [groups, out_width(), low.width], in the dtype of `low`
+};
 
-void run_ragged_dot(const RaggedDot& problem, Scratch scratch, const InstructionSet& isa,
+// out[i] = rows[indices[i]]. Indices are clamped.
+struct TakeRows {
+  const uint8_t* rows;
+  const int32_t* indices;
+  uint8_t* out;
+  int num_rows, num_indices, row_bytes;
+};
+
+// Enough for every instruction set and any number of threads. They throw for a call they lack.
+int64_t ragged_dot_scratch_bytes(const UpdatedDot& problem);
+int64_t ragged_outer_scratch_bytes(const RaggedOuter& problem);
+inline int64_t take_rows_scratch_bytes(const TakeRows&) { return 0; }
+
+void run_take_rows(const TakeRows& problem, Scratch, const InstructionSet&, const Threads& threads);
+void run_ragged_dot(const UpdatedDot& problem, Scratch scratch, const InstructionSet& isa,
                     const Threads& threads);
 void run_ragged_outer(const RaggedOuter& problem, Scratch scratch, const InstructionSet& isa,
                       const Threads& threads);

@@ -41,6 +41,7 @@ struct MatmulChunk {
   const Product* product;
   int first_row;
   Rows rows;
+  const MatmulChunk* update;  // The same run of the problem's, if it has one.
 };
 
 struct MatmulTile {

@@ -35,11 +35,12 @@ def _lines_loaded(rows: float, columns: int, is_mean: bool, config: Config) -> f
 
 
 def _call(implementation: str, operands: Operands, options: Options) -> KernelCall:
-    lhs, rhs, group_sizes, layer = operands
+    lhs, rhs, group_sizes, layer, update = operands
     inputs = (
         {"lhs": lhs.qvalue, "lhs.scale": lhs.scale} if isinstance(lhs, QArray) else {"lhs": lhs}
     )
     inputs |= weight_operands("rhs", rhs) | {"group_sizes": group_sizes}
+    inputs |= update._asdict() if update else {}
     shape = result_shape(operands, options.product)
     results = {"y": jax.ShapeDtypeStruct(shape, options.out_dtype)}
     op, attributes = "ragged_outer", dict[str, int | float | str]()

@@ -20,6 +20,13 @@ class Product(enum.Enum):
     OUTER = "[M, k] by [M, n], which gives [G, k, n]"
 
 
+class Update(NamedTuple):
+    """A product of low rank, which is added to the main one. Both parts have one float dtype."""
+
+    low: jax.Array  # [M, r]
+    factors: jax.Array  # [G, n, r]
+
+
 class Operands(NamedTuple):
     """Float weights have the dtype of lhs, unless that is float32. So has an outer product's rhs.
 
@@ -30,6 +37,7 @@ class Operands(NamedTuple):
     rhs: Any
     group_sizes: jax.Array  # int32 [G]
     layer: jax.Array | None = None  # int32 [], for weights that lead with an axis of layers
+    update: Update | None = None  # Never differentiated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +64,12 @@ class Provider:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """`main_dtype` is what the main product may be rounded to, before an update is added."""
+
     product: Product
     out_dtype: np.dtype
     provider: Provider
+    main_dtype: np.dtype | None = None
 
 
 def result_shape(operands: Operands, product: Product) -> tuple[int, ...]:

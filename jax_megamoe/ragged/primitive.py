@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_megamoe.quant.formats import widened
 from jax_megamoe.ragged import kernel, reference, xla
 from jax_megamoe.ragged.operands import (
     Operands,
     Options,
     Product,
     Provider,
+    Update,
     group_bounds,
     result_shape,
 )
@@ -21,10 +23,16 @@ from jax_megamoe.runtime.derivatives import Derivative
 from jax_megamoe.runtime.primitive import define_primitive, one_call_each
 
 
-def dot(operands: Operands, transpose_rhs: bool, out_dtype: Any, provider: Provider) -> jax.Array:
+def dot(
+    operands: Operands,
+    transpose_rhs: bool,
+    out_dtype: Any,
+    provider: Provider,
+    main_dtype: np.dtype | None = None,
+) -> jax.Array:
     """Each group's rows times its matrix. Rows past the last group are zero."""
     product = Product.DOT_TRANSPOSED if transpose_rhs else Product.DOT
-    return _bind_checked(operands, Options(product, np.dtype(out_dtype), provider))
+    return _bind_checked(operands, Options(product, np.dtype(out_dtype), provider, main_dtype))
 
 
 def outer(operands: Operands, out_dtype: Any, provider: Provider) -> jax.Array:
@@ -34,7 +42,8 @@ def outer(operands: Operands, out_dtype: Any, provider: Provider) -> jax.Array:
 
 def _bind_checked(operands: Operands, options: Options) -> jax.Array:
     if not options.provider.may_fall_back:
-        choice.check_supported(options.provider.implementation, _refusal(operands, options))
+        refusal = _refusal(operands._replace(update=None), options)
+        choice.check_supported(options.provider.implementation, refusal)
     return _bind(operands, options)
 
 
@@ -53,6 +62,8 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
     )
     if native:
         return kernel.ragged_call(native, operands, options).run()["y"]
+    if operands.update:
+        return _with_update_apart(operands, operands.update, options)
     if reason and provider.implementation and not provider.may_fall_back:
         choice.refuse(provider.implementation, reason)
     if provider.implementation == "xla" or (reason and xla.is_grouped(operands, options, platform)):
@@ -62,9 +73,20 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
     return reference.multiply(operands, options, platform)
 
 
+def _with_update_apart(operands: Operands, update: Update, options: Options) -> jax.Array:
+    """Only the CPU kernel adds it by itself."""
+    alone = Options(options.product, options.main_dtype or options.out_dtype, options.provider)
+    main = _bind(operands._replace(update=None), alone)
+    low_rank = dot(
+        Operands(*update, operands.group_sizes), True, update.low.dtype, options.provider.lenient()
+    )
+    return (widened(main) + widened(low_rank)).astype(options.out_dtype)
+
+
 def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:
     only_rows = options.product is not Product.OUTER and not any(jax.tree.leaves(batched[1:]))
-    if not only_rows or not all(jax.tree.leaves(batched.lhs)) or operands.lhs.shape[0] == 0:
+    only_rows = only_rows and all(jax.tree.leaves(batched.lhs)) and not operands.update
+    if not only_rows or operands.lhs.shape[0] == 0:
         return one_call_each(lambda one: _bind(one, options), operands, batched)
     # With the mapped axis inside the rows', each group is that many times as long.
     size, num_rows, _ = operands.lhs.shape
@@ -76,7 +98,7 @@ def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array
 
 def _transpose(operands: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:
     """The products are each other's transposes. They multiply in the dtype of lhs."""
-    lhs, rhs, sizes, _ = operands
+    lhs, rhs, sizes = operands[:3]
     dy, provider = dy.astype(lhs.dtype), options.provider.lenient()
     dlhs: Any = None
     drhs: Any = None

@@ -62,7 +62,7 @@ def is_grouped(operands: Operands, options: Options, platform: str) -> bool:
 
 
 def multiply(operands: Operands, options: Options, platform: str) -> jax.Array:
-    lhs, rhs, _, layer = operands
+    lhs, rhs, layer = operands.lhs, operands.rhs, operands.layer
     dtype = np.dtype(jnp.float32) if isinstance(lhs, QArray) else lhs.dtype
     rhs = rhs if layer is None else jax.tree.map(lambda leaf: leaf[layer], rhs)
     lhs, rhs = values(lhs, dtype), values(rhs, dtype)

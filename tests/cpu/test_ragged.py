@@ -9,6 +9,10 @@ from support import number_formats as nf
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
+from jax_megamoe.ragged import primitive
+from jax_megamoe.ragged.gather import take_rows
+from jax_megamoe.ragged.operands import Operands, Provider, Update
+from jax_megamoe.runtime.tuning import Tuning
 
 BF16, F16, F32 = nf.BF16, np.float16, np.float32
 SIZES = np.int32([3, 0, 201, -5, 130, 7])
@@ -107,3 +111,26 @@ def test_chunks_of_rows_give_the_same_bits(n):
         lhs[last:USED_ROWS], rhs[-1], transpose_w=True, out_dtype=F32, implementation="cpu"
     )
     assert_same_bits(product(lhs, rhs, True)[last:USED_ROWS], alone)
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(("dtype", "rank"), [(BF16, 8), (F16, 3), (F32, 130)])
+@pytest.mark.parametrize(("transpose", "width"), [(True, 300), (False, 300), (True, 5)])
+def test_an_update_is_added_before_the_result_is_rounded(dtype, rank, transpose, width):
+    lhs, stack = rows_of(72, dtype), integers(2, len(SIZES), 72, width).astype(dtype)
+    update = Update(rows_of(rank, dtype), integers(len(SIZES), width, rank).astype(dtype))
+    rhs = stack.swapaxes(2, 3) if transpose else stack
+    operands = Operands(lhs, rhs, SIZES, np.int32(1), update)
+    y = jax.jit(primitive.dot, static_argnums=(1, 2, 3))(
+        operands, transpose, BF16, Provider("ragged_dot", "cpu", Tuning())
+    )
+    low_rank = exact_product(update.low, update.factors.swapaxes(1, 2).astype(F32))
+    assert_same_bits(y, (exact_product(lhs, stack[1].astype(F32)) + low_rank).astype(BF16))
+
+
+@pytest.mark.parametrize("dtype", [nf.E4M3, BF16, F32])
+def test_the_gather_is_a_call_of_its_own_and_stays_inside_the_rows(dtype):
+    rows, indices = integers(9, 3000).astype(dtype), np.int32([8, 0, -(2**31), 3, 3, 9] * 5)
+    gather = jax.jit(functools.partial(take_rows, implementation=None))
+    assert "take_rows_cpu" in gather.lower(rows, indices).as_text()
+    assert_same_bits(gather(rows, indices), rows[indices.clip(0, 8)])

@@ -18,6 +18,7 @@ void store_row(const MatmulChunk& chunk, int row) {
     const float scale = problem.x_scales ? problem.x_scales[x_row * num_blocks + block_idx] : 1.0f;
     chunk.product->store_block(chunk.rows, block_idx, row, block.values, scale);
   }
+  if (chunk.update) store_row(*chunk.update, row);
 }
 
 Submatrix weights_of(const Weights& w, MatmulTile tile) {
@@ -29,6 +30,10 @@ void multiply_to_floats(const MatmulChunk& chunk, const ChosenRows& rows, Matmul
   const MatmulProblem& problem = *chunk.problem;
   const Totals totals = project(*chunk.product, rows, weights_of(problem.w, tile),
                                 weights_of(problem.w, next), totals_of_this_thread());
+  if (const MatmulChunk* update = chunk.update) {
+    add_product(*update->product, {update->rows, rows.indices, rows.count},
+                weights_of(problem.update->w, tile), weights_of(problem.update->w, next), totals);
+  }
   const int64_t first_row = chunk.first_row + tile.first_row;
   if (problem.addend) {
     const float* terms = problem.addend + first_row * problem.addend_stride + tile.first_column;

@@ -97,10 +97,10 @@ Totals zeros_in(float* room, int num_rows, int num_columns) {
   return totals;
 }
 
-// Puts the totals in `room`. Also starts to fetch `upcoming`, which the next call will read.
-MEGAMOE_OUTLINE Totals project(const Product& product, const ChosenRows& rows,
-                               const Submatrix& weights, const Submatrix& upcoming, float* room) {
-  const Totals totals = zeros_in(room, rows.count, weights.area.columns);
+// Also starts to fetch `upcoming`, which the next call will read.
+MEGAMOE_OUTLINE void add_product(const Product& product, const ChosenRows& rows,
+                                 const Submatrix& weights, const Submatrix& upcoming,
+                                 Totals totals) {
   Projector projector(product, rows, weights, totals);
   const Slabs slabs(weights);
   for (std::optional<Area> slab = slabs.first(), next; slab; slab = next) {
@@ -108,6 +108,13 @@ MEGAMOE_OUTLINE Totals project(const Product& product, const ChosenRows& rows,
     projector.add_slab(*slab, next ? Lookahead(weights.matrix, *next)
                                    : Lookahead(upcoming.matrix, Slabs(upcoming).first()));
   }
+}
+
+// The same, into new totals in `room`.
+Totals project(const Product& product, const ChosenRows& rows, const Submatrix& weights,
+               const Submatrix& upcoming, float* room) {
+  const Totals totals = zeros_in(room, rows.count, weights.area.columns);
+  add_product(product, rows, weights, upcoming, totals);
   return totals;
 }
 

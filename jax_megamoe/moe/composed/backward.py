@@ -15,14 +15,14 @@ from jax import lax
 
 from jax_megamoe.moe import collectives, formats
 from jax_megamoe.moe.composed.branch import Branch, activate, branches, weights_of
-from jax_megamoe.moe.composed.projection import Weights
+from jax_megamoe.moe.composed.projection import Rows, Weights
 from jax_megamoe.moe.composed.slots import Slots
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.formats import widened
-from jax_megamoe.runtime.arguments import promoted, values
+from jax_megamoe.runtime.arguments import promoted
 from jax_megamoe.runtime.axes import count_ranks
 
 _F32 = np.dtype(jnp.float32)
@@ -83,32 +83,34 @@ def _through_chunk(
 ) -> _Gradients:
     inward, dtype, x = branch.projections(slots), branch.dtype, branch.tokens.x
     down = inward.pop("down")
-    inputs = [projection(slots.rows_of_tokens(x), _F32) for projection in inward.values()]
+    rows = branch.rows_of(x, slots)
+    inputs = [projection(rows, _F32) for projection in inward.values()]
+    lows = {name: projection.low(rows) for name, projection in inward.items()}
     if branch.lora is not None:
         x, dy = lax.optimization_barrier((x, dy))  # These rows are too wide to keep.
-    rows, dresults = slots.rows_of_tokens((x, dy))
+        rows = branch.rows_of(x, slots)
+    dresults = branch.rows_of(dy, slots).floats
     weights = slots.rows_of_slots(branch.tokens.weights)[:, None]
 
     if arguments is not None:
         inputs = [slots.padded_with_first(each) for each in inputs]
     intermediate, pull_back = jax.vjp(functools.partial(activate, options), arguments, inputs)
-    intermediate = values(formats.as_rows(intermediate, options.format.rows), _F32)
+    rounded = Rows.of(formats.as_rows(intermediate, options.format.rows), dtype)
 
     # The routing weight goes on the narrow side of down, so dy's rows are used as they are.
     unweighted = down.rows_gradient(dresults, _F32)
-    dweights = (unweighted * intermediate).sum(axis=1)
+    dweights = (unweighted * rounded.floats.astype(_F32)).sum(axis=1)
     if down.weights.bias is not None:
         dweights += (widened(dresults) * down.bias_of_rows()).sum(axis=1)
     darguments, dinputs = pull_back(slots.padded_with_zeros(weights * unweighted))
     douts = {name: dinput.astype(dtype) for name, dinput in zip(inward, dinputs, strict=True)}
 
-    rows, weighted = values(rows, dtype), (weights * intermediate).astype(dtype)
     dprojections = {
-        name: projection.weights_gradient(rows, douts[name], request.projections[name])
-        for name, projection in inward.items()
+        name: each.weights_gradient(rows.floats, lows[name], douts[name], request.projections[name])
+        for name, each in inward.items()
     }
     dprojections["down"] = down.weights_gradient(
-        weighted, dresults, request.projections["down"], bias_factor=weights
+        rounded.floats, down.low(rounded), dresults, request.projections["down"], weights
     )
     dx = None
     if request.x is not None:

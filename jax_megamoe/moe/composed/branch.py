@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_megamoe.moe import formats
-from jax_megamoe.moe.composed.projection import Projection, Weights
+from jax_megamoe.moe.composed.projection import Projection, Rows, Weights
 from jax_megamoe.moe.composed.slots import Slots, Tree, sum_over_chunks, usual_capacity
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
+from jax_megamoe.ragged.gather import take_rows
 from jax_megamoe.ragged.operands import Provider
 from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.tuning import Tuning
@@ -36,6 +37,11 @@ class Branch:
     def sum_over_chunks(self, run: Callable[["Branch", Slots], Tree]) -> Tree:
         sizes = self.experts.num_experts, self.capacity, self.may_overflow
         return sum_over_chunks(functools.partial(run, self), self.tokens.ids, *sizes)
+
+    def rows_of(self, tokens: Any, slots: Slots) -> Rows:
+        """`[T, width]` to `[capacity, width]`."""
+        rows = Rows.of(tokens, self.dtype)
+        return take_rows(rows, slots.token_of_row, self.provider.implementation)
 
     def projections(self, slots: Slots) -> dict[str, Projection]:
         """Gate if there is one, then up, then down."""

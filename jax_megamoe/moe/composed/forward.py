@@ -6,6 +6,7 @@ import numpy as np
 
 from jax_megamoe.moe import formats
 from jax_megamoe.moe.composed.branch import Branch, activate, branches
+from jax_megamoe.moe.composed.projection import Rows
 from jax_megamoe.moe.composed.slots import Slots
 from jax_megamoe.moe.operands import Operands, Options
 
@@ -15,10 +16,11 @@ def forward(operands: Operands, options: Options) -> jax.Array:
 
     def run(branch: Branch, slots: Slots) -> jax.Array:
         *inward, down = branch.projections(slots).values()
-        rows = slots.rows_of_tokens(branch.tokens.x)
+        rows = branch.rows_of(branch.tokens.x, slots)
         inputs = [projection(rows, np.dtype(jnp.float32)) for projection in inward]
         intermediate = activate(options, operands.activation_arguments, inputs)
-        results = down(formats.as_rows(intermediate, options.format.rows), options.format.results)
+        rows = Rows.of(formats.as_rows(intermediate, options.format.rows), branch.dtype)
+        results = down(rows, options.format.results)
         return slots.sum_by_token(results, branch.tokens.weights)
 
     routed, *shared = (branch.sum_over_chunks(run) for branch in branches(operands, options))

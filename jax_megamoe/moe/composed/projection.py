@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.moe.composed.slots import Slots, take
-from jax_megamoe.quant.formats import widened
+from jax_megamoe.moe.composed.slots import Slots
 from jax_megamoe.ragged import primitive as ragged
-from jax_megamoe.ragged.operands import Operands, Provider
+from jax_megamoe.ragged.gather import take
+from jax_megamoe.ragged.operands import Operands, Provider, Update
 from jax_megamoe.runtime.arguments import values
 
 _F32 = np.dtype(jnp.float32)
@@ -23,6 +23,17 @@ class Weights(NamedTuple):
     matrix: Any
     bias: Any = None
     adapter: Any = None  # (a, b)
+
+
+class Rows(NamedTuple):
+    """The same rows in two forms. XLA computes only those that are used."""
+
+    rounded: Any  # As the format has them, for the matrix.
+    floats: jax.Array  # For adapters and gradients.
+
+    @staticmethod
+    def of(rounded: Any, dtype: np.dtype) -> "Rows":
+        return Rows(rounded, values(rounded, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,62 +53,65 @@ class Projection:
     dtype: np.dtype
     provider: Provider
 
-    def __call__(self, rows: Any, out_dtype: np.dtype) -> jax.Array:
+    def __call__(self, rows: Rows, out_dtype: np.dtype) -> jax.Array:
         _, bias, adapter = self.weights
-        if bias is None and adapter is None:
-            return self._times_matrix(rows, self.is_out_in, out_dtype)
-        total = self._times_matrix(rows, self.is_out_in, _F32)
-        if adapter is not None:
-            low = self._times_factor(values(rows, self.dtype), adapter[0], True, self.dtype)
-            update = self._times_factor(low, adapter[1], True, self.dtype)
-            total += self.adapter_scale * widened(update)
-        return (total if bias is None else total + self.bias_of_rows()).astype(out_dtype)
+        update = adapter and self._update(self.low(rows), adapter[1])
+        dtype = out_dtype if bias is None else _F32
+        total = self._times_matrix(rows.rounded, self.is_out_in, update, dtype, _F32)
+        return total if bias is None else (total + self.bias_of_rows()).astype(out_dtype)
+
+    def low(self, rows: Rows) -> Any:
+        """The rows after the adapter's first factor and its scale, or `None` with no adapter."""
+        adapter = self.weights.adapter
+        return adapter and self._scaled_product(rows.floats, adapter[0], True)
 
     def bias_of_rows(self) -> jax.Array:
         bias = self.weights.bias
         return take(bias if self.layer is None else bias[self.layer], self.slots.expert_of_row)
 
     def rows_gradient(self, dout: jax.Array, out_dtype: np.dtype) -> jax.Array:
-        drows = self._times_matrix(dout, not self.is_out_in, out_dtype)
-        if self.weights.adapter is None:
-            return drows
-        low_rank = self._times_factor(self._dlow(dout), self.weights.adapter[0], False, self.dtype)
-        return (widened(drows) + widened(low_rank)).astype(out_dtype)
+        adapter = self.weights.adapter
+        update = adapter and self._update(self._dlow(dout), adapter[0].mT)
+        return self._times_matrix(dout, not self.is_out_in, update, out_dtype, out_dtype)
 
     def weights_gradient(
-        self, rows: jax.Array, dout: jax.Array, dtypes: Weights, bias_factor: Any = 1
+        self, rows: jax.Array, low: Any, dout: jax.Array, dtypes: Weights, factors: Any = None
     ) -> Weights:
-        """Of each weight for which `dtypes` names a dtype. A row took `bias_factor` biases."""
+        """Of each weight for which `dtypes` names a dtype. `factors` weigh the rows of `dout`."""
+
+        def weighted(side: jax.Array) -> jax.Array:
+            return (side if factors is None else factors * side.astype(_F32)).astype(self.dtype)
+
         dmatrix = dbias = dadapter = None
         if dtypes.matrix is not None:
-            sides = (dout, rows) if self.is_out_in else (rows, dout)
+            sides = (dout, weighted(rows)) if self.is_out_in else (weighted(rows), dout)
             dmatrix = self._outer(*sides, dtypes.matrix)
         if dtypes.bias is not None:
-            factors = jnp.broadcast_to(
-                jnp.asarray(bias_factor, self.dtype), (len(rows), _LEAST_WIDTH)
-            )
-            dbias = self._outer(dout, factors, _F32)[..., 0]
+            ones = jnp.ones_like(dout, _F32, shape=(len(dout), _LEAST_WIDTH))
+            dbias = self._outer(weighted(ones), dout, _F32)[:, 0]
         if jax.tree.leaves(dtypes.adapter):
+            # The narrow side comes first, since a CPU transposes that one.
             a, b = self.weights.adapter
-            low = self.adapter_scale * self._times_factor(rows, a, True, _F32)
-            da = self._outer(self._dlow(dout), rows, a.dtype)
-            dadapter = da, self._outer(dout, low.astype(self.dtype), b.dtype)
+            da = self._outer(weighted(self._dlow(dout)), rows, a.dtype)
+            dadapter = da, self._outer(weighted(low), dout, b.dtype).mT
         return Weights(dmatrix, dbias, dadapter)
 
     def _dlow(self, dout: jax.Array) -> jax.Array:
         """Asked for twice, and computed once: XLA merges equal calls."""
-        dlow = self._times_factor(dout, self.weights.adapter[1], False, _F32)
-        return (self.adapter_scale * dlow).astype(self.dtype)
+        return self._scaled_product(dout, self.weights.adapter[1], False)
 
-    def _times_matrix(self, rows: Any, transpose: bool, out_dtype: np.dtype) -> jax.Array:
-        operands = Operands(rows, self.weights.matrix, self.slots.group_sizes, self.layer)
-        return ragged.dot(operands, transpose, out_dtype, self.provider)
+    def _update(self, low: jax.Array, factor: jax.Array) -> Update:
+        return Update(low.astype(self.dtype), factor.astype(self.dtype))
 
-    def _times_factor(
-        self, rows: jax.Array, factor: jax.Array, transpose: bool, out_dtype: np.dtype
+    def _times_matrix(
+        self, rows: Any, transpose: bool, update: Any, out_dtype: np.dtype, main_dtype: np.dtype
     ) -> jax.Array:
+        operands = Operands(rows, self.weights.matrix, self.slots.group_sizes, self.layer, update)
+        return ragged.dot(operands, transpose, out_dtype, self.provider, main_dtype)
+
+    def _scaled_product(self, rows: jax.Array, factor: jax.Array, transpose: bool) -> jax.Array:
         operands = Operands(rows, factor.astype(self.dtype), self.slots.group_sizes)
-        return ragged.dot(operands, transpose, out_dtype, self.provider.lenient())
+        return self.adapter_scale * ragged.dot(operands, transpose, _F32, self.provider.lenient())
 
     def _outer(self, lhs: jax.Array, rhs: jax.Array, out_dtype: np.dtype) -> jax.Array:
         return ragged.outer(Operands(lhs, rhs, self.slots.group_sizes), out_dtype, self.provider)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_megamoe.quant.formats import widened
+from jax_megamoe.ragged.gather import take
 from jax_megamoe.runtime import bits
 
 Tree = TypeVar("Tree")
@@ -19,6 +20,7 @@ class Slots:
     Attributes:
         group_sizes: `[E]`.
         expert_of_row: `[capacity]`. Past the last group, any expert.
+        token_of_row: Likewise.
     """
 
     def __init__(self, ids: jax.Array, used: jax.Array, num_experts: int, capacity: int) -> None:
@@ -29,12 +31,8 @@ class Slots:
         self.group_sizes = jnp.zeros(num_experts, jnp.int32).at[keys].add(1, mode="drop")
         self.expert_of_row = jnp.minimum(sorted_keys[:capacity], num_experts - 1)
         self._slot_of_row, self._used = order[:capacity], used
+        self.token_of_row = self._slot_of_row // used.shape[1]
         self._row_of_slot = jnp.where(used, rows.reshape(used.shape), 0)
-
-    def rows_of_tokens(self, tokens: Tree) -> Tree:
-        """`[T, width]` to `[capacity, width]`."""
-        token_of_row = self._slot_of_row // self._used.shape[1]
-        return bits.picked(tokens, lambda leaf: take(leaf, token_of_row))
 
     def rows_of_slots(self, values: jax.Array) -> jax.Array:
         """`[T, K]` to `[capacity]`."""
@@ -61,10 +59,6 @@ class Slots:
             return jnp.where(self._used[:, k, None], row, 0)
 
         return sum(map(term, range(1, self._used.shape[1])), term(0))
-
-
-def take(array: jax.Array, rows: jax.Array) -> jax.Array:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def usual_capacity(ids: jax.Array, spread: int) -> int:
