@@ -12,6 +12,7 @@ from jax_megamoe.compat.scales import Factors, Scale
 from jax_megamoe.matmul import api, checks
 from jax_megamoe.matmul.gradient import differentiable_matmul
 from jax_megamoe.matmul.operands import Matrix
+from jax_megamoe.runtime import arguments
 from jax_megamoe.runtime.workspace import PeerWorkspace
 
 
@@ -174,12 +175,12 @@ def _matrices(
 
 def _out_dtype(factors: Factors, x2_scale: Scale, y_dtype: Any) -> jnp.dtype:
     if factors.x1_qtype is None:
-        return checks.float_dtype(y_dtype, "y_dtype", factors.x1.dtype)
+        return arguments.float_dtype("y_dtype", y_dtype, factors.x1.dtype)
     wide_range = factors.x1_qtype != jnp.dtype(jnp.int8) or (
         x2_scale.array is not None and x2_scale.array.dtype == jnp.bfloat16
     )
     default = jnp.dtype(jnp.bfloat16 if wide_range else jnp.float16)
-    return checks.float_dtype(y_dtype, "y_dtype", default)
+    return arguments.float_dtype("y_dtype", y_dtype, default)
 
 
 def _bias(bias: Any, n: int, scale: jax.Array | None) -> jax.Array | None:
