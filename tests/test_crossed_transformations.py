@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from jax import P, lax
 from jax.sharding import AxisType
 from support.dense import assert_matches, dense_moe
 from support.implementations import make_mesh
+from support.properties import drawing
 from support.transformations import ON_ONE_DEVICE, OVER_RANKS, grad, jvp, on_ranks
 
 import jax_megamoe as mm
@@ -184,7 +185,7 @@ def check(op, outer, inner, axis_type, give_up):
 
 
 @pytest.mark.parametrize("name", OPS)
-@settings(max_examples=3, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@drawing(3)
 @given(data=st.data())
 def test_some_pairs(name, data):
     crossing = data.draw(st.sampled_from(list(crossings(OPS[name]))))

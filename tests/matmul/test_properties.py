@@ -1,11 +1,11 @@
 """Whatever validation accepts is right, for random shapes, formats, ranks and schedules."""
 
 import numpy as np
-import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import number_formats as nf
 from support.matmul_cases import BF16, F16, F32, FORMATS, HIF8, INT8, Case, Quantized
+from support.properties import drawing, examples
 
 from jax_megamoe.runtime import interpreter
 from jax_megamoe.runtime.tuning import tuned
@@ -47,15 +47,9 @@ def cases(draw, ranks, scatters):
     return case, scatter_axis
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(1000, marks=pytest.mark.long)])
-def test_any_call_matches_float64(examples):
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
+@examples(25, 1000)
+def test_any_call_matches_float64(count):
+    @drawing(count)
     @given(st.data(), st.sampled_from([1, 2, 3, 4, 8]), st.booleans(), st.booleans())
     def check(data, ranks, scatters, fused):
         case, scatter_axis = data.draw(cases(ranks, scatters))

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import oracle, tolerance
 from support.implementations import CUDA, make_mesh
 from support.moe_cases import float_experts, fp8_experts, random_case, to_numpy
 from support.moe_formats import FORMS, Form
+from support.properties import drawing, examples, schedules
 from support.sharded_moe import run_sharded
 
 import jax_megamoe as mm
@@ -28,13 +29,6 @@ tunings = st.fixed_dictionaries(
         "band": st.integers(0, 5),
         "lead": st.integers(-1, 3),
         "scratch_budget": st.sampled_from([1 << 30, 1 << 20]),
-    }
-)
-schedules = st.fixed_dictionaries(
-    {
-        "seed": st.integers(0, 2**32 - 1),
-        "num_sms": st.integers(1, 5),
-        "slow_rank": st.integers(0, 8),
     }
 )
 
@@ -68,20 +62,8 @@ def cases(draw, implementation, ranks=1):
     return case
 
 
-def examples(quick, long):
-    return pytest.mark.parametrize("count", [quick, pytest.param(long, marks=pytest.mark.long)])
-
-
 def hold(count, property_, *strategies):
-    options = settings(
-        max_examples=count,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
-
-    @options
+    @drawing(count)
     @given(st.tuples(*strategies))
     def check(drawn):
         property_(*drawn)

@@ -6,64 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import oracle, tolerance
-from support.bounded import Bounded, product
+from support import tolerance
 from support.implementations import ALL, NATIVE, SM90
 from support.moe_cases import to_numpy
+from support.ragged_cases import BF16, E4M3, F16, F32, QUANTISED, check, draw, quantised, run
 
 import jax_megamoe as mm
 from jax_megamoe.runtime import configs, interpreter
 from jax_megamoe.runtime.tuning import tuned
 
-BF16, F16, F32, E4M3 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
 SIZES = np.array([0, 1, 63, 64, 0, 131, 7, 0], np.int32)
 
 everywhere = pytest.mark.parametrize("implementation", [*ALL, "xla"])
 either_layout = pytest.mark.parametrize("transpose", [False, True], ids=["kn", "nk"])
-
-
-def draw(*shape, dtype=BF16):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def run(implementation, lhs, rhs, sizes, dy, transpose=False, out=None):
-    """The result, and the gradient of each float operand."""
-    options = {"transpose_rhs": transpose, "preferred_element_type": out}
-    op = functools.partial(mm.ragged_dot, implementation=implementation, **options)
-
-    @jax.jit
-    def both(lhs, rhs, sizes, dy):
-        if isinstance(lhs, mm.QArray):
-            return (op(lhs, rhs, sizes),)
-        trained = (lhs,) if isinstance(rhs, mm.QArray) else (lhs, rhs)
-        y, pull_back = jax.vjp(lambda lhs, rhs=rhs: op(lhs, rhs, sizes), *trained)
-        return y, *pull_back(dy.astype(y.dtype))
-
-    return to_numpy(both(lhs, rhs, sizes, dy))
-
-
-def check(implementation, lhs, rhs, sizes, transpose=False, out=None):
-    rows = lhs.dtype.name if lhs.dtype != jnp.int8 else "bfloat16"
-    arithmetic = tolerance.of(implementation, rows).arithmetic
-    a, b = Bounded.exactly(oracle.values(lhs)), Bounded.exactly(oracle.values(rhs))
-    if isinstance(rhs, mm.QArray) and rows in ("bfloat16", "float16"):
-        b = oracle.ROUNDINGS[rows].codes(b, arithmetic)
-    # A sum across the groups of scales needs each weight decoded, on the CPU kernel too.
-    decoding = 2**-8 * (implementation == "cpu" and isinstance(rhs, mm.QArray))
-    dy = draw(len(a.value), rhs.shape[1 if transpose else 2])
-    y, da, db = Bounded.zeros(dy.shape), Bounded.zeros(lhs.shape), Bounded.zeros(rhs.shape)
-    ends = np.minimum(np.maximum(sizes.astype(int), 0).cumsum(), len(dy))
-    for group, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        own, matrix = np.arange(begin, end), b[group].T if transpose else b[group]
-        cotangent = Bounded.exactly(dy[own])
-        y.add_at(own, product(a[own], matrix, arithmetic))
-        da.add_at(own, product(cotangent, matrix.widened(decoding).T, arithmetic))
-        outer = product(a[own].T, cotangent, arithmetic)
-        db.add_at(group, outer.T if transpose else outer)
-    actual = run(implementation, lhs, rhs, sizes, dy, transpose, out)
-    for array, expected in zip(actual, (y, da, db), strict=False):
-        tolerance.assert_elements_within(array, expected)
-    return actual
 
 
 def floats(transpose, k=136, n=264, rows=280, groups=8, dtype=BF16):
@@ -91,20 +46,6 @@ def test_float32_and_any_width(implementation, left, right):
 @pytest.mark.parametrize(("k", "n"), [(8, 72), (72, 8)])
 def test_an_adapters_widths(implementation, k, n):
     check(implementation, *floats(True, k, n), SIZES, True)
-
-
-QUANTISED = {
-    "fp8": (E4M3, (128, 128), {}),
-    "mxfp4": (jnp.float4_e2m1fn, (1, 32), {"scale_dtype": jnp.float8_e8m0fnu}),
-    "int4": (jnp.int4, (1, 64), {"scale_dtype": BF16}),
-    "int8": (jnp.int8, (1, None), {}),
-}
-
-
-def quantised(name, groups=8, n=200, k=160):
-    qtype, block, options = QUANTISED[name]
-    weights = draw(groups, n, k, dtype=F32) * np.exp2(draw(groups, n, 1, dtype=F32))
-    return to_numpy(mm.quantize(weights, qtype, block, **options))
 
 
 @everywhere
