@@ -64,8 +64,8 @@ def plain_parallel_moe(x, experts):
     return plain_moe(x, whole)
 
 
-def expert_parallel(layer):
-    return on_ranks(layer, "r", (P("r"), P("r")), P("r"))
+def expert_parallel(layer, whole_mesh=False):
+    return on_ranks(layer, "r", (P("r"), P("r")), P("r"), whole_mesh)
 
 
 def over_a_vmap_axis(layer):
@@ -90,9 +90,11 @@ def plain_ragged_dot(x, w):
     return jnp.einsum("mg,mk,gkn->mn", jax.nn.one_hot(group, len(w)), x, w)
 
 
-def row_parallel(layer, *out_spec):
+def row_parallel(layer, *out_spec, whole_mesh=False):
     specs = P(None, "r"), (P("r"), P())
-    return on_ranks(lambda x, w: layer(x, w[0], "r", bias=w[1]), "r", specs, P(*out_spec))
+    return on_ranks(
+        lambda x, w: layer(x, w[0], "r", bias=w[1]), "r", specs, P(*out_spec), whole_mesh
+    )
 
 
 def plain_all_reduce(x, w, axis, bias):
@@ -120,6 +122,10 @@ def with_workspace(op, make, **sizes):
     return call
 
 
+def for_peers(wrap):
+    return functools.partial(wrap, whole_mesh=True)
+
+
 def on_both(wrap, ours, plain, weights, **facts):
     return Op(wrap(ours), wrap(plain), weights, **facts)
 
@@ -136,7 +142,9 @@ OPS = {
     "moe": Op(moe, plain_moe, EXPERTS, is_first_order=True),
     "moe with adapters": moe_op(with_adapters, moe, plain_moe, weights=ADAPTERS),
     "moe over ranks": moe_op(expert_parallel, parallel_moe, plain_parallel_moe, has_ranks=True),
-    "moe over peers": moe_op(expert_parallel, peer_moe, plain_parallel_moe, has_ranks=True),
+    "moe over peers": moe_op(
+        for_peers(expert_parallel), peer_moe, plain_parallel_moe, has_ranks=True
+    ),
     "moe over vmap": moe_op(over_a_vmap_axis, parallel_moe, plain_parallel_moe),
     "moe in tensor parallel": moe_op(
         tensor_parallel,
@@ -147,7 +155,7 @@ OPS = {
     "ragged_dot": Op(lambda x, w: mm.ragged_dot(x, w, group_sizes(x)), plain_ragged_dot, W[0]),
     "matmul": Op(lambda x, w: mm.matmul(x, w[0], bias=w[1]), lambda x, w: x @ w[0] + w[1], LINEAR),
     "all-reduce": linear_op(row_parallel, mm.matmul_all_reduce, plain_all_reduce),
-    "all-reduce over peers": linear_op(row_parallel, peer_all_reduce, plain_all_reduce),
+    "all-reduce over peers": linear_op(for_peers(row_parallel), peer_all_reduce, plain_all_reduce),
     "reduce-scatter": linear_op(
         lambda layer: row_parallel(layer, "r"), mm.matmul_reduce_scatter, plain_reduce_scatter
     ),

@@ -15,16 +15,15 @@ def placed(tree, *spec):
     return jax.tree.map(lambda leaf: jax.reshard(leaf, P(*spec)), tree) if is_explicit else tree
 
 
-def on_ranks(function, axis, in_specs, out_spec):
-    """A `shard_map` whose arguments and result are whole outside it.
-
-    The mesh's last axis is for the innermost, which takes all the axes that are left.
-    """
+def on_ranks(function, axis, in_specs, out_spec, whole_mesh=False):
+    """A `shard_map` whose arguments and result are whole outside it. The last axis is innermost."""
 
     def call(*arguments):
         split = jax.tree.map(lambda spec, tree: placed(tree, *spec), in_specs, arguments)
         mesh = jax.sharding.get_abstract_mesh()
-        names = {*mesh.axis_names} - {*mesh.manual_axes} if axis == mesh.axis_names[-1] else {axis}
+        # A vmap around this must have an Explicit axis left to it, but an Auto one taken.
+        takes_all = whole_mesh or (axis == mesh.axis_names[-1] and not mesh.explicit_axes)
+        names = {*mesh.axis_names} - {*mesh.manual_axes} if takes_all else {axis}
         mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_spec, axis_names=names)
         return placed(mapped(*split))
 
