@@ -20,7 +20,15 @@ from jax.sharding import AxisType
 from support.dense import assert_matches, dense_moe
 from support.implementations import make_mesh
 from support.properties import drawing
-from support.transformations import ON_ONE_DEVICE, OVER_RANKS, grad, jvp, on_ranks
+from support.transformations import (
+    ON_ONE_DEVICE,
+    OVER_RANKS,
+    grad,
+    jvp,
+    on_ranks,
+    vmap_of_both,
+    vmap_over_ranks,
+)
 
 import jax_megamoe as mm
 
@@ -198,6 +206,10 @@ def check(op, outer, inner, axis_type, give_up):
 def test_some_pairs(name, data):
     crossing = data.draw(st.sampled_from(list(crossings(OPS[name]))))
     check(OPS[name], *crossing, give_up=lambda reason: reject())
+
+
+def test_a_bias_under_two_vmaps_of_which_one_names_a_mesh_axis():
+    check(OPS["all-reduce"], vmap_over_ranks, vmap_of_both, AxisType.Auto, give_up=pytest.skip)
 
 
 @pytest.mark.long

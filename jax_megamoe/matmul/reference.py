@@ -8,7 +8,6 @@ from jax.typing import DTypeLike
 from jax_megamoe.matmul.operands import Matrix, Operands, Options
 from jax_megamoe.quant import QArray, formats, layout
 from jax_megamoe.runtime.arguments import values
-from jax_megamoe.runtime.axes import vary_alike
 
 MAX_INT32_DEPTH = 2**31 // 128**2 - 1
 """The longest sum of int8 products that cannot overflow int32."""
@@ -31,9 +30,8 @@ def finish(partial: jax.Array, operands: Operands, options: Options) -> jax.Arra
     total = formats.widened(sum_over_ranks(partial, options))
     for term in (operands.bias, operands.residual):
         if term is not None:
-            # Left to the sum, this fails under a `vmap` that has an `spmd_axis_name`.
-            total, term = vary_alike((total, term))
-            total += spread(term, total.shape)
+            # Not `+`, whose `jit` JAX cannot put under two vmaps if one has an `spmd_axis_name`.
+            total = lax.add(total, spread(term, total.shape))
     return total.astype(options.out_dtype)
 
 
