@@ -78,6 +78,7 @@ void wait_and_run(std::list<Gathering>::iterator gathering, std::chrono::nanosec
 
 void run_together(std::vector<Arrival>& arrivals) {
   const std::shared_ptr<Group> group = group_of(arrivals[0].use);
+  require(arrivals.size() <= kMaxRanks, "a call has at most ", kMaxRanks, " ranks");
   std::vector<hw::Stream*> streams(kMaxRanks);
   for (size_t nth = 0; nth < arrivals.size(); ++nth) {
     auto& [site, use, stream, done] = arrivals[nth];
@@ -100,8 +101,11 @@ void run_when_all_arrive(Arrival arrival) {
            other.lacks(arrival);
   });
   if (gathering == state.gatherings.end()) {
-    gathering = state.gatherings.insert(gathering, {group});
+    // Others see it only once its thread has started, which may fail.
+    std::list<Gathering> started;
+    gathering = started.insert(started.end(), {group});
     std::thread(wait_and_run, gathering, timeout).detach();
+    state.gatherings.splice(state.gatherings.end(), started);
   }
   gathering->arrivals.push_back(std::move(arrival));
   state.changed.notify_all();
