@@ -16,6 +16,9 @@ from benchmarks.report import Section, milliseconds
 
 TOKENS, RANK = 512, 8
 
+# A turn must hold several steps, since the first after another contender's finds its memory cold.
+_LONGER = 6
+
 _TOLERANCE = 0.03  # Of a row of x's gradient. transformers rounds every step to bfloat16.
 
 
@@ -27,7 +30,7 @@ def step(seconds: float) -> Iterator[Section]:
     workload = harness.Workload(f"T = {TOKENS}", harness.rows_within(exact, _TOLERANCE), flops)
     ours = Contender('"cpu"', lambda: _step(_gradients((0, 2, 3), "cpu"), *arguments, None))
     comparison = harness.compare(
-        workload, ours, transformers_peer.contenders(_transformers), seconds
+        workload, ours, transformers_peer.contenders(_transformers), _LONGER * seconds
     )
     yield Section("Training step beside transformers", [comparison], host.machine())
 
@@ -46,7 +49,8 @@ def lora(seconds: float) -> Iterator[Section]:
         }
         for each in steps.values():
             each(0)
-        times = {key: t.median for key, t in harness.time_in_turns(steps, seconds).items()}
+        timings = harness.time_in_turns(steps, _LONGER * seconds)
+        times = {key: timing.median for key, timing in timings.items()}
         ratio = f"{times['LoRA step'] / times['Forward']:.2f}x"
         cells = {key: milliseconds(taken) for key, taken in times.items()}
         rows.append({"Frozen experts": name, **cells, "Ratio": ratio})
