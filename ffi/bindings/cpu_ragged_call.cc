@@ -16,6 +16,7 @@ cpu::UpdatedDot read_updated_dot(Call& call) {
                  nullptr, rank};
   problem.factors =
       read_weights(call, "factors", {problem.groups.count}, problem.out_width(), rank, false);
+  problem.scale = call.attribute<float>("update_scale");
   return problem;
 }
 

@@ -19,8 +19,9 @@ struct MatmulProblem {
   int64_t addend_stride;  // 0 where one row serves all.
   void* y;                // [rows, w.columns]
   Dtype y_dtype;          // Also int32, for the exact product of 8-bit integers, with scales of 1.
-  // Null, or floats of another depth whose product is added. Only its x and w are looked at.
+  // Null, or floats of another depth whose product is added. It has only x, x_scale and w.
   const MatmulProblem* update;
+  float x_scale = 1;  // Of all rows, where there are no x_scales.
 };
 
 // Consecutive rows that have one matrix.

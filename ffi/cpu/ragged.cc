@@ -33,7 +33,10 @@ std::vector<Group> groups_of(const Groups& sized) {
 }
 
 MatmulProblem update_of(const UpdatedDot& problem) {
-  return {.x = problem.low.values, .x_dtype = problem.low.dtype, .w = problem.factors};
+  return {.x = problem.low.values,
+          .x_dtype = problem.low.dtype,
+          .w = problem.factors,
+          .x_scale = problem.scale};
 }
 
 MatmulProblem as_matmul(const RaggedDot& problem, const MatmulProblem& update) {

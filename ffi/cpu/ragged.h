@@ -10,10 +10,11 @@
 
 namespace megamoe::cpu {
 
-// Each group's rows also gain `low` times that group's factor, before they are rounded.
+// Each group's rows also gain `scale` times `low` times its factor, before they are rounded.
 struct UpdatedDot : RaggedDot {
   RaggedRows low;   // Floats. Without an update, its width is 0.
   Weights factors;  // [groups, out_width(), low.width], in the dtype of `low`
+  float scale;
 };
 
 // out[i] = rows[indices[i]]. Indices are clamped.

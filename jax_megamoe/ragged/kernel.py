@@ -40,7 +40,6 @@ def _call(implementation: str, operands: Operands, options: Options) -> KernelCa
         {"lhs": lhs.qvalue, "lhs.scale": lhs.scale} if isinstance(lhs, QArray) else {"lhs": lhs}
     )
     inputs |= weight_operands("rhs", rhs) | {"group_sizes": group_sizes}
-    inputs |= update._asdict() if update else {}
     shape = result_shape(operands, options.product)
     results = {"y": jax.ShapeDtypeStruct(shape, options.out_dtype)}
     op, attributes = "ragged_outer", dict[str, int | float | str]()
@@ -50,6 +49,9 @@ def _call(implementation: str, operands: Operands, options: Options) -> KernelCa
             "ragged_dot",
             int(options.product is Product.DOT_TRANSPOSED),
         )
+    if update:
+        inputs |= {"low": update.low, "factors": update.factors}
+        attributes["update_scale"] = float(update.scale)
     return KernelCall(
         implementation, op, inputs, results, attributes, tuning=options.provider.tuning
     )

@@ -20,11 +20,19 @@ class Product(enum.Enum):
     OUTER = "[M, k] by [M, n], which gives [G, k, n]"
 
 
-class Update(NamedTuple):
-    """A product of low rank, which is added to the main one. Both parts have one float dtype."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """A product of low rank, of one float dtype, which is scaled and added in float32.
+
+    Attributes:
+        main_dtype: What the product that it is added to may be rounded to beforehand.
+    """
 
     low: jax.Array  # [M, r]
     factors: jax.Array  # [G, n, r]
+    scale: float = dataclasses.field(metadata={"static": True})
+    main_dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
 
 class Operands(NamedTuple):
@@ -64,12 +72,9 @@ class Provider:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`main_dtype` is what the main product may be rounded to, before an update is added."""
-
     product: Product
     out_dtype: np.dtype
     provider: Provider
-    main_dtype: np.dtype | None = None
 
 
 def result_shape(operands: Operands, product: Product) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The `ragged_dot` primitive: its three products, their lowering, batching and transposes."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -23,16 +24,10 @@ from jax_megamoe.runtime.derivatives import Derivative
 from jax_megamoe.runtime.primitive import define_primitive, one_call_each
 
 
-def dot(
-    operands: Operands,
-    transpose_rhs: bool,
-    out_dtype: Any,
-    provider: Provider,
-    main_dtype: np.dtype | None = None,
-) -> jax.Array:
+def dot(operands: Operands, transpose_rhs: bool, out_dtype: Any, provider: Provider) -> jax.Array:
     """Each group's rows times its matrix. Rows past the last group are zero."""
     product = Product.DOT_TRANSPOSED if transpose_rhs else Product.DOT
-    return _bind_checked(operands, Options(product, np.dtype(out_dtype), provider, main_dtype))
+    return _bind_checked(operands, Options(product, np.dtype(out_dtype), provider))
 
 
 def outer(operands: Operands, out_dtype: Any, provider: Provider) -> jax.Array:
@@ -75,25 +70,34 @@ def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
 
 def _with_update_apart(operands: Operands, update: Update, options: Options) -> jax.Array:
     """Only the CPU kernel adds it by itself."""
-    alone = Options(options.product, options.main_dtype or options.out_dtype, options.provider)
-    main = _bind(operands._replace(update=None), alone)
-    low_rank = dot(
-        Operands(*update, operands.group_sizes), True, update.low.dtype, options.provider.lenient()
+    main = _bind(
+        operands._replace(update=None), dataclasses.replace(options, out_dtype=update.main_dtype)
     )
-    return (widened(main) + widened(low_rank)).astype(options.out_dtype)
+    parts = Operands(update.low, update.factors, operands.group_sizes)
+    low_rank = dot(parts, True, update.low.dtype, options.provider.lenient())
+    return (widened(main) + update.scale * widened(low_rank)).astype(options.out_dtype)
 
 
 def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:
-    only_rows = options.product is not Product.OUTER and not any(jax.tree.leaves(batched[1:]))
-    only_rows = only_rows and all(jax.tree.leaves(batched.lhs)) and not operands.update
-    if not only_rows or operands.lhs.shape[0] == 0:
+    is_row = _marking_rows(operands)
+    only_rows = jax.tree.leaves(batched) == jax.tree.leaves(is_row)
+    if options.product is Product.OUTER or not only_rows or operands.lhs.shape[0] == 0:
         return one_call_each(lambda one: _bind(one, options), operands, batched)
     # With the mapped axis inside the rows', each group is that many times as long.
     size, num_rows, _ = operands.lhs.shape
-    lhs = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(size * num_rows, -1), operands.lhs)
+
+    def merged(leaf: jax.Array, is_row: bool) -> jax.Array:
+        return leaf.swapaxes(0, 1).reshape(size * num_rows, -1) if is_row else leaf
+
     sizes = size * jnp.diff(group_bounds(operands.group_sizes, num_rows))
-    rows = _bind_checked(operands._replace(lhs=lhs, group_sizes=sizes), options)
-    return rows.reshape(num_rows, size, -1).swapaxes(0, 1)
+    operands = jax.tree.map(merged, operands, is_row)._replace(group_sizes=sizes)
+    return _bind_checked(operands, options).reshape(num_rows, size, -1).swapaxes(0, 1)
+
+
+def _marking_rows(operands: Operands) -> Operands:
+    marks = jax.tree.map(lambda leaf: False, operands)
+    update = marks.update and dataclasses.replace(marks.update, low=True)
+    return marks._replace(lhs=jax.tree.map(lambda leaf: True, operands.lhs), update=update)
 
 
 def _transpose(operands: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:

@@ -118,13 +118,14 @@ def test_chunks_of_rows_give_the_same_bits(n):
 @pytest.mark.parametrize(("transpose", "width"), [(True, 300), (False, 300), (True, 5)])
 def test_an_update_is_added_before_the_result_is_rounded(dtype, rank, transpose, width):
     lhs, stack = rows_of(72, dtype), integers(2, len(SIZES), 72, width).astype(dtype)
-    update = Update(rows_of(rank, dtype), integers(len(SIZES), width, rank).astype(dtype))
+    factors = integers(len(SIZES), width, rank).astype(dtype)
+    update = Update(rows_of(rank, dtype), factors, scale=0.25, main_dtype=np.dtype(F32))
     rhs = stack.swapaxes(2, 3) if transpose else stack
     operands = Operands(lhs, rhs, SIZES, np.int32(1), update)
     y = jax.jit(primitive.dot, static_argnums=(1, 2, 3))(
         operands, transpose, BF16, Provider("ragged_dot", "cpu", Tuning())
     )
-    low_rank = exact_product(update.low, update.factors.swapaxes(1, 2).astype(F32))
+    low_rank = exact_product(update.low, factors.swapaxes(1, 2).astype(F32)) / 4
     assert_same_bits(y, (exact_product(lhs, stack[1].astype(F32)) + low_rank).astype(BF16))
 
 

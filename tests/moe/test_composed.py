@@ -366,3 +366,14 @@ def test_both_passes_work_where_a_vmap_axis_stands_for_the_ranks():
         return jax.vmap(one_rank, axis_name="ranks")(*own).reshape(x.shape)
 
     check("f32", arguments_in("f32"), layer)
+
+
+def test_many_cotangents_share_each_product_with_adapters_too():
+    arguments = arguments_in("f32", tokens=4)
+    arguments["lora"], x = adapters(arguments["experts"]), arguments.pop("x")
+
+    def jacobian(layer):
+        return jax.jit(jax.jacrev(lambda x: layer(x, **arguments).sum(1)))
+
+    assert "stablehlo.while" not in jacobian(ours).lower(x).as_text()
+    assert_matches(jacobian(ours)(x), jacobian(dense_moe)(x), 1e-5)

@@ -15,7 +15,8 @@ void store_row(const MatmulChunk& chunk, int row) {
   for (int block_idx = 0; block_idx < num_blocks; ++block_idx) {
     const int first = block_idx * kScaleBlock;
     const Block block(problem.x, problem.x_dtype, x_row * depth + first, depth - first);
-    const float scale = problem.x_scales ? problem.x_scales[x_row * num_blocks + block_idx] : 1.0f;
+    const float scale =
+        problem.x_scales ? problem.x_scales[x_row * num_blocks + block_idx] : problem.x_scale;
     chunk.product->store_block(chunk.rows, block_idx, row, block.values, scale);
   }
   if (chunk.update) store_row(*chunk.update, row);

@@ -22,7 +22,7 @@ from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.formats import widened
-from jax_megamoe.runtime.arguments import promoted
+from jax_megamoe.runtime.arguments import promoted, values
 from jax_megamoe.runtime.axes import count_ranks
 
 _F32 = np.dtype(jnp.float32)
@@ -96,10 +96,12 @@ def _through_chunk(
         inputs = [slots.padded_with_first(each) for each in inputs]
     intermediate, pull_back = jax.vjp(functools.partial(activate, options), arguments, inputs)
     rounded = Rows.of(formats.as_rows(intermediate, options.format.rows), dtype)
+    # Until it has its routing weight, a scaled row may be beyond float16's range.
+    intermediate = values(rounded.rounded, formats.for_partial_sums(dtype)).astype(_F32)
 
     # The routing weight goes on the narrow side of down, so dy's rows are used as they are.
     unweighted = down.rows_gradient(dresults, _F32)
-    dweights = (unweighted * rounded.floats.astype(_F32)).sum(axis=1)
+    dweights = (unweighted * intermediate).sum(axis=1)
     if down.weights.bias is not None:
         dweights += (widened(dresults) * down.bias_of_rows()).sum(axis=1)
     darguments, dinputs = pull_back(slots.padded_with_zeros(weights * unweighted))
@@ -110,7 +112,7 @@ def _through_chunk(
         for name, each in inward.items()
     }
     dprojections["down"] = down.weights_gradient(
-        rounded.floats, down.low(rounded), dresults, request.projections["down"], weights
+        intermediate, down.low(rounded), dresults, request.projections["down"], weights
     )
     dx = None
     if request.x is not None:

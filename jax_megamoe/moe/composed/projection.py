@@ -55,15 +55,15 @@ class Projection:
 
     def __call__(self, rows: Rows, out_dtype: np.dtype) -> jax.Array:
         _, bias, adapter = self.weights
-        update = adapter and self._update(self.low(rows), adapter[1])
+        update = adapter and self._update(self.low(rows), adapter[1], self.adapter_scale, _F32)
         dtype = out_dtype if bias is None else _F32
-        total = self._times_matrix(rows.rounded, self.is_out_in, update, dtype, _F32)
+        total = self._times_matrix(rows.rounded, self.is_out_in, update, dtype)
         return total if bias is None else (total + self.bias_of_rows()).astype(out_dtype)
 
     def low(self, rows: Rows) -> Any:
-        """The rows after the adapter's first factor and its scale, or `None` with no adapter."""
+        """The rows after the adapter's first factor, or `None` with no adapter."""
         adapter = self.weights.adapter
-        return adapter and self._scaled_product(rows.floats, adapter[0], True)
+        return adapter and self._times_factor(rows.floats, adapter[0], True)
 
     def bias_of_rows(self) -> jax.Array:
         bias = self.weights.bias
@@ -71,8 +71,8 @@ class Projection:
 
     def rows_gradient(self, dout: jax.Array, out_dtype: np.dtype) -> jax.Array:
         adapter = self.weights.adapter
-        update = adapter and self._update(self._dlow(dout), adapter[0].mT)
-        return self._times_matrix(dout, not self.is_out_in, update, out_dtype, out_dtype)
+        update = adapter and self._update(self._dlow(dout), adapter[0].mT, 1, out_dtype)
+        return self._times_matrix(dout, not self.is_out_in, update, out_dtype)
 
     def weights_gradient(
         self, rows: jax.Array, low: Any, dout: jax.Array, dtypes: Weights, factors: Any = None
@@ -92,26 +92,24 @@ class Projection:
         if jax.tree.leaves(dtypes.adapter):
             # The narrow side comes first, since a CPU transposes that one.
             a, b = self.weights.adapter
-            da = self._outer(weighted(self._dlow(dout)), rows, a.dtype)
-            dadapter = da, self._outer(weighted(low), dout, b.dtype).mT
+            da = self._outer(self._dlow(dout).astype(self.dtype), weighted(rows), a.dtype)
+            dadapter = da, self._outer(weighted(self.adapter_scale * low), dout, b.dtype).mT
         return Weights(dmatrix, dbias, dadapter)
 
     def _dlow(self, dout: jax.Array) -> jax.Array:
         """Asked for twice, and computed once: XLA merges equal calls."""
-        return self._scaled_product(dout, self.weights.adapter[1], False)
+        return self.adapter_scale * self._times_factor(dout, self.weights.adapter[1], False)
 
-    def _update(self, low: jax.Array, factor: jax.Array) -> Update:
-        return Update(low.astype(self.dtype), factor.astype(self.dtype))
+    def _update(self, low: jax.Array, factor: jax.Array, scale: float, main: np.dtype) -> Update:
+        return Update(low.astype(self.dtype), factor.astype(self.dtype), scale, main)
 
-    def _times_matrix(
-        self, rows: Any, transpose: bool, update: Any, out_dtype: np.dtype, main_dtype: np.dtype
-    ) -> jax.Array:
+    def _times_matrix(self, rows: Any, transpose: bool, update: Any, dtype: np.dtype) -> jax.Array:
         operands = Operands(rows, self.weights.matrix, self.slots.group_sizes, self.layer, update)
-        return ragged.dot(operands, transpose, out_dtype, self.provider, main_dtype)
+        return ragged.dot(operands, transpose, dtype, self.provider)
 
-    def _scaled_product(self, rows: jax.Array, factor: jax.Array, transpose: bool) -> jax.Array:
+    def _times_factor(self, rows: jax.Array, factor: jax.Array, transpose: bool) -> jax.Array:
         operands = Operands(rows, factor.astype(self.dtype), self.slots.group_sizes)
-        return self.adapter_scale * ragged.dot(operands, transpose, _F32, self.provider.lenient())
+        return ragged.dot(operands, transpose, _F32, self.provider.lenient())
 
     def _outer(self, lhs: jax.Array, rhs: jax.Array, out_dtype: np.dtype) -> jax.Array:
         return ragged.outer(Operands(lhs, rhs, self.slots.group_sizes), out_dtype, self.provider)
