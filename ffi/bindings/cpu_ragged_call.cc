@@ -31,7 +31,8 @@ cpu::TakeRows read_take_rows(Call& call) {
           .out = call.result("y").as<uint8_t>(rows.dtype, {count, width}),
           .num_rows = num_rows,
           .num_indices = count,
-          .row_bytes = width * bytes_of(rows.dtype)};
+          .row_bytes = width * bytes_of(rows.dtype),
+          .room = call.integer_attribute("room", 0, INT32_MAX)};
 }
 
 }  // namespace megamoe

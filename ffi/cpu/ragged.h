@@ -23,12 +23,13 @@ struct TakeRows {
   const int32_t* indices;
   uint8_t* out;
   int num_rows, num_indices, row_bytes;
+  int room;  // Scratch that it asks for and leaves untouched.
 };
 
 // Enough for every instruction set and any number of threads. They throw for a call they lack.
 int64_t ragged_dot_scratch_bytes(const UpdatedDot& problem);
 int64_t ragged_outer_scratch_bytes(const RaggedOuter& problem);
-inline int64_t take_rows_scratch_bytes(const TakeRows&) { return 0; }
+inline int64_t take_rows_scratch_bytes(const TakeRows& problem) { return problem.room; }
 
 void run_take_rows(const TakeRows& problem, Scratch, const InstructionSet&, const Threads& threads);
 void run_ragged_dot(const UpdatedDot& problem, Scratch scratch, const InstructionSet& isa,

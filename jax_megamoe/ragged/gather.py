@@ -5,7 +5,7 @@ gather, and so compute each token again for every one of its slots.
 """
 
 import functools
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 
@@ -15,31 +15,44 @@ from jax_megamoe.runtime.primitive import define_primitive
 
 Tree = TypeVar("Tree")
 _Operands = tuple[jax.Array, jax.Array]
+_MOST_ROOM = 256 << 20
+
+
+class _Options(NamedTuple):
+    implementation: str | None
+    room: int
 
 
 def take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def take_rows(tokens: Tree, indices: jax.Array, implementation: str | None) -> Tree:
-    """Of each `[T, width]` leaf. It has no derivative."""
-    return jax.tree.map(lambda rows: _bind((rows, indices), implementation), tokens)
+def take_rows(tokens: Tree, indices: jax.Array, implementation: str | None, room: int = 0) -> Tree:
+    """Of each `[T, width]` leaf. It has no derivative.
+
+    `room` is about how many bytes the steps after it will need. A CPU asks for that much scratch,
+    which it never touches, but marks for huge pages. XLA then lays those steps' arrays there.
+    """
+    options = _Options(implementation, min(room, _MOST_ROOM))
+    return jax.tree.map(lambda rows: _bind((rows, indices), options), tokens)
 
 
-def _result(operands: _Operands, implementation: str | None) -> jax.ShapeDtypeStruct:
+def _result(operands: _Operands, options: _Options) -> jax.ShapeDtypeStruct:
     rows, indices = operands
     return jax.ShapeDtypeStruct((indices.shape[0], rows.shape[1]), rows.dtype)
 
 
-def _call(operands: _Operands) -> KernelCall:
+def _call(operands: _Operands, options: _Options) -> KernelCall:
     named = dict(zip(("rows", "indices"), operands, strict=True))
-    return KernelCall("cpu", "take_rows", named, {"y": _result(operands, "cpu")}, {})
+    results = {"y": _result(operands, options)}
+    return KernelCall("cpu", "take_rows", named, results, {"room": options.room})
 
 
-def _lower(operands: _Operands, implementation: str | None, platform: str) -> jax.Array:
-    may_call = implementation in (None, "cpu") and not choice.why_not_here("cpu", platform)
-    if may_call and not kernel_call.refusal(_call, operands):
-        return _call(operands).configured(lambda config: 0).run()["y"]
+def _lower(operands: _Operands, options: _Options, platform: str) -> jax.Array:
+    call = functools.partial(_call, options=options)
+    may_call = options.implementation in (None, "cpu") and not choice.why_not_here("cpu", platform)
+    if may_call and not kernel_call.refusal(call, operands):
+        return call(operands).configured(lambda config: 0).run()["y"]
     return _by_xla(*operands)
 
 
@@ -47,9 +60,7 @@ def _by_xla(rows: jax.Array, indices: jax.Array) -> jax.Array:
     return bits.picked(rows, functools.partial(take, indices=indices))
 
 
-def _batch(
-    operands: _Operands, batched: tuple[bool, bool], implementation: str | None
-) -> jax.Array:
+def _batch(operands: _Operands, batched: tuple[bool, bool], options: _Options) -> jax.Array:
     return jax.vmap(_by_xla, [0 if is_batched else None for is_batched in batched])(*operands)
 
 
