@@ -8,7 +8,7 @@ CUDA_EXTRA = cuda$(shell nvidia-smi | grep --quiet 'CUDA Version: 12' && echo 12
 EXTRAS = examples$(if $(shell command -v nvidia-smi),$(shell echo ,$(CUDA_EXTRA)))
 NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: run generate test test-quick test-long test-sanitized lint bench api
+.PHONY: run generate test test-thorough test-quick test-long test-sanitized lint bench api
 .PHONY: test-examples test-released test-install test-extras test-xla-gpu
 
 run: $(VENV)/.package
@@ -18,7 +18,10 @@ generate: $(VENV)/.package
 	$(BIN)/python examples/generate.py $(ARGS)
 
 test: $(VENV)/.package $(VENV)/.test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not long and not thorough' $(ARGS)
+
+test-thorough: $(VENV)/.package $(VENV)/.test
+	$(PYTEST) -m 'not long and thorough' $(ARGS)
 
 test-quick: $(VENV)/.package $(VENV)/.quick
 	$(PYTEST) @tests/quick.txt $(ARGS)

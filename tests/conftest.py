@@ -1,9 +1,11 @@
 """Every test sees eight CPU devices, beside whatever GPUs the machine has."""
 
+import collections
 import importlib.util
 import os
 import pathlib
 import sys
+import zlib
 
 import jax
 import pytest
@@ -56,3 +58,23 @@ def pytest_configure():
             spec = importlib.util.spec_from_file_location(name, path)
             sys.modules[name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[name])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks what `make test` leaves to `make test-thorough`.
+
+    That is all that thorough.txt lists, and all but two cases of a test that runs on each
+    implementation or platform. Their names decide which two. A GPU's cases are all kept.
+    """
+    listed = tuple(pathlib.Path(__file__).with_name("thorough.txt").read_text().split())
+    seen = collections.Counter()
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        runs_on = parameters.get("implementation", parameters.get("platform", "cuda"))
+        if runs_on != "cuda" and not item.get_closest_marker("long"):
+            seen[item.function] += 1
+            if seen[item.function] > 2:
+                item.add_marker("thorough")
+        if item.nodeid.startswith(listed):
+            item.add_marker("thorough")

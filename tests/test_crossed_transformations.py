@@ -1,6 +1,6 @@
 """Every op under pairs of transformations, beside the same layer in plain jnp.
 
-`make test` draws a few pairs for each op, and `make test-long` runs them all.
+`make test-thorough` draws a few pairs for each op, and `make test-long` runs them all.
 """
 
 import dataclasses

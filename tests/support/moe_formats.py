@@ -75,7 +75,7 @@ FORMS = {
 def in_every_format(implementations=ALL, where=lambda form: True, quick=2):
     """Gives a test `implementation` and `form`.
 
-    FP8 and `quick` other formats, which follow from the test's name, run in `make test`. The
+    FP8 and `quick` other formats, which follow from the test's name, are in the suite. The
     others are long tests. With `quick=None`, none is.
     """
 
