@@ -12,6 +12,15 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+# What sanitized.sh built takes the installed modules' place, before another conftest loads those.
+if folder := os.environ.get("SANITIZED_MODULES"):
+    for path in pathlib.Path(folder).glob("_*.so"):
+        name = "jax_megamoe." + path.name.split(".")[0]
+        assert name not in sys.modules, f"{name} is loaded already, without the sanitizers"
+        spec = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
 
 @pytest.fixture(autouse=True)
 def default_device(request):
@@ -48,16 +57,6 @@ def checkpoint():
     except OSError as error:
         pytest.skip(f"the Hub does not serve {name} here: {error}")
     return Checkpoint(name)
-
-
-def pytest_configure():
-    """Puts the modules that sanitized.sh built in place of the installed ones."""
-    if folder := os.environ.get("SANITIZED_MODULES"):
-        for path in pathlib.Path(folder).glob("_*.so"):
-            name = "jax_megamoe." + path.name.split(".")[0]
-            spec = importlib.util.spec_from_file_location(name, path)
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
 
 
 @pytest.hookimpl(tryfirst=True)
