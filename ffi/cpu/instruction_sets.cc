@@ -2,9 +2,31 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace megamoe::cpu {
+namespace {
+
+// Linux grants AMX's registers to a process that asks, unless a signal stack is too small for them.
+[[maybe_unused]] bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  // From asm/prctl.h and the kernel's xstate.rst. Headers before 5.16 lack them.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kBf16AndTiles) == kBf16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
 
 std::vector<const InstructionSet*> supported_instruction_sets() {
   std::vector<const InstructionSet*> sets;
@@ -13,6 +35,7 @@ std::vector<const InstructionSet*> supported_instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+        if (may_use_amx()) sets.push_back(&kAmx);
         sets.push_back(&kAvx512Bf16);
       }
       sets.push_back(&kAvx512Vnni);

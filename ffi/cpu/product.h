@@ -74,6 +74,9 @@ struct Product {
   // Only for weights that fail `scales_apply_to_sums`. Turns an area's packs, in place, into packs
   // of scaled floats for `multiply`, and returns where those start.
   void* (*dequantize)(const Weights&, const Area&, void* packs) = nullptr;
+  // For a unit of the processor that a thread must set up before it multiplies, and then release.
+  void (*acquire)() = nullptr;
+  void (*release)() = nullptr;
 };
 
 // Whether the scales have a geometry that a `Panel` can hold.

@@ -80,7 +80,7 @@ struct InstructionSet {
   const Steps* steps;
 };
 
-extern const InstructionSet kAvx512Bf16, kAvx512Vnni, kAvx512, kAvx2, kNeonDot, kPortable;
+extern const InstructionSet kAmx, kAvx512Bf16, kAvx512Vnni, kAvx512, kAvx2, kNeonDot, kPortable;
 extern const Steps kAvx512Steps, kAvx2Steps, kPortableSteps;
 
 }  // namespace megamoe::cpu

@@ -41,8 +41,9 @@ def test_instruction_sets_agree_bit_for_bit(name):
     case = case_in(name)
     rows = oracle.rows_of(case.x, case.experts, case.compute_dtype)
     sets = KERNEL.instruction_sets()
-    apart = {"bfloat16": "avx512_bf16", "float8_e4m3fn": "avx512_bf16", "float32": "portable"}
-    alike = [one for one in sets if one != apart.get(rows)]
+    in_pairs = ("amx", "avx512_bf16")
+    apart = {"bfloat16": in_pairs, "float8_e4m3fn": in_pairs, "float32": ("portable",)}
+    alike = [one for one in sets if one not in apart.get(rows, ())]
     if len(alike) < 2:
         pytest.skip("this processor has no two to compare")
     results = []

@@ -61,13 +61,26 @@ def test_any_shape_and_any_number_of_rows(name, transpose_w, instruction_set):
     assert_same_bits(product(case.x[7:], case.w, transpose_w), y[7:])
 
 
+@pytest.mark.parametrize("size", [1, 2**-62], ids=["normal", "subnormal"])
+@pytest.mark.parametrize("k", [8, 40, 232])
+def test_sums_have_the_same_bits_in_any_number_of_passes(k, size, instruction_set):
+    """AMX takes 16 rows in a pass, and always flushes subnormals. Vectors take one or two rows."""
+    rng = np.random.default_rng(k)
+    x, w = ((rng.standard_normal((rows, k)) * size).astype(BF16) for rows in (50, 70))
+    everyone = np.asarray(product(x, w, True))
+    assert everyone.any()
+    for count in (1, 2, 3, 16, 17, 33):
+        assert_same_bits(product(x[-count:], w, True), everyone[-count:])
+
+
 @either_layout
-def test_a_nan_weight_spoils_its_own_column_alone(transpose_w, instruction_set):
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_nan_weight_spoils_its_own_column_alone(rows, transpose_w, instruction_set):
     """The kernel reads past the end of a short column, into the next."""
     w = np.ones((70, 40), BF16)
     w[1::2, 0] = np.nan
-    y = product(np.ones((2, 40), BF16), w if transpose_w else w.T, transpose_w)
-    np.testing.assert_array_equal(y, np.tile([40, np.nan], (2, 35)))
+    y = product(np.ones((rows, 40), BF16), w if transpose_w else w.T, transpose_w)
+    np.testing.assert_array_equal(y, np.tile([40, np.nan], (rows, 35)))
 
 
 @either_layout

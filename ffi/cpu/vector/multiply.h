@@ -10,6 +10,7 @@
 //   kDecodingRows            how many rows to multiply while decoding
 //   kUnsignedWeights         for bytes alone: see to_int8.h
 //   multiply_add(sum, w, x)  adds to each lane the products of the operands in that lane
+//   kPartDepth, end_part     if it must add in parts of a span: see isa/amx.cc
 #pragma once
 
 #include <algorithm>
@@ -59,7 +60,8 @@ class Multiplier {
   using Sums = typename Isa::Sums[kRows][kPanelVectors];
 
   // Sums take three quarters of the registers, or half beside a decoder's.
-  static constexpr int kMaxSums = Isa::kRegisters * (Decoder::kSteps == 1 ? 6 : 4) / 8;
+  static constexpr int kMaxSums = Isa::kRegisters * (Decoder::kSteps == 1 ? 6 : 4) / 8 /
+                                  (sizeof(typename Isa::Sums) / kVectorBytes);
   static constexpr int kAllVectors = kKind == kNarrowPass ? 1 : kPanelVectors;
   static constexpr int kVectors =
       std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kAllVectors);
@@ -110,6 +112,9 @@ class Multiplier {
           operands += Decoder::kSteps * kPanelVectors;
           channel += kPackDepth;
         }
+        if constexpr (requires { Isa::kPartDepth; }) {
+          if (channel % Isa::kPartDepth == 0) end_part(sums);
+        }
       } while (channel < end);
       add_to_totals(sums, scales, totals);
       scales += kPanelVectors * kLanes;
@@ -141,6 +146,12 @@ class Multiplier {
         auto& sum = sums[row];
         ((sum[kVector] = Isa::multiply_add(sum[kVector], weights[kVector], inputs)), ...);
       }
+    }
+  }
+
+  static MEGAMOE_INLINE void end_part(Sums& sums) {
+    MEGAMOE_UNROLL for (auto& row : sums) {
+      MEGAMOE_UNROLL for (auto& sum : row) sum = Isa::end_part(sum);
     }
   }
 

@@ -51,7 +51,13 @@ class Projector {
         first_column_(weights.area.first_column),
         totals_(totals),
         packer_(weights.matrix, product.split_packs),
-        scales_(product.dequantize ? kUnscaled : weights.matrix) {}
+        scales_(product.dequantize ? kUnscaled : weights.matrix) {
+    if (product.acquire) product.acquire();
+  }
+
+  ~Projector() {
+    if (product_.release) product_.release();
+  }
 
   void add_slab(const Area& slab, Lookahead next) {
     for (int depth = slab.first_depth; depth < slab.end_depth(); depth += kScaleBlock) {

@@ -1,0 +1,91 @@
+// AMX, whose matrix unit multiplies 16 rows by 16 columns by 32 depths of bf16 in one instruction.
+#define MEGAMOE_VECTOR_BYTES 64
+
+#include <immintrin.h>
+
+#include "cpu/isa/amx_passes.h"
+#include "cpu/isa/bf16_look_ups.h"
+#include "cpu/vector/products.h"
+#include "cpu/work.h"
+
+namespace megamoe::cpu {
+namespace {
+
+// Intel's manual fixes the order in which TDPBF16PS adds: the even and the odd depths of a part are
+// summed apart, then added to each other, and then to the sum of the parts before.
+struct PairSums {
+  Floats before, even, odd;
+};
+
+MEGAMOE_INLINE Floats to_floats(PairSums sums) { return sums.before + (sums.even + sums.odd); }
+
+// The same bits from vectors, which are quicker for very few rows.
+struct Amx : Bf16LookUps {
+  using Sums = PairSums;
+  static constexpr int kRegisters = 32, kDecodingRows = 2, kPartDepth = amx::kDepth;
+
+  static MEGAMOE_INLINE Sums multiply_add(Sums sums, Bits weights, Bits inputs) {
+    constexpr uint32_t kOdd = 0xFFFF0000;
+    sums.even = _mm512_fmadd_ps(Floats(weights << 16), Floats(inputs << 16), sums.even);
+    sums.odd = _mm512_fmadd_ps(Floats(weights & kOdd), Floats(inputs & kOdd), sums.odd);
+    return sums;
+  }
+
+  static MEGAMOE_INLINE Sums end_part(Sums sums) { return {to_floats(sums), Floats{}, Floats{}}; }
+};
+
+// In place, with zeros up to the end of the last part.
+template <class Decoder>
+const Bits* decode(const Panel& panel, Prefetcher& prefetcher) {
+  Bits* const packs = static_cast<Bits*>(panel.packs);
+  Bits* const operands = operands_of<Amx, Decoder>(packs);
+  const auto step_at = [&](int depth) { return operands + depth / 2 * kPanelVectors; };
+  if constexpr (Decoder::kSteps > 1) {
+    Cursor cursor(prefetcher);
+    const Bits* pack = packs;
+    for (int depth = 0; depth < panel.depth; depth += 2 * Decoder::kSteps) {
+      cursor.advance<kPanelVectors * kVectorBytes / 2>();
+      MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+        const Decoder decoder(*pack++);
+        MEGAMOE_UNROLL for (int step = 0; step < Decoder::kSteps; ++step) {
+          step_at(depth)[step * kPanelVectors + vector] = decoder[step];
+        }
+      }
+    }
+  }
+  std::fill(step_at(panel.depth), step_at(round_up(panel.depth, amx::kDepth)), Bits{});
+  return operands;
+}
+
+template <class Decoder>
+void multiply_by_size(const Panel& panel, const ChosenRows& rows, Totals totals,
+                      Prefetcher& prefetcher) {
+  if (rows.count <= Amx::kDecodingRows) {
+    const Pass pass = {panel, rows, totals, prefetcher, static_cast<Bits*>(panel.packs)};
+    return run_pass<Amx, Decoder, kOnlyPass, Amx::kDecodingRows>(pass, rows.count);
+  }
+  const auto run = panel.span == 128  ? AmxPasses<128>::run
+                   : panel.span == 64 ? AmxPasses<64>::run
+                                      : AmxPasses<32>::run;
+  run(panel, decode<Decoder>(panel, prefetcher), rows, totals, prefetcher);
+}
+
+template <class Codes>
+constexpr Product kProduct<Amx, Codes> = {.row_block_bytes = sizeof(RowBlock<Bf16>),
+                                          .split_packs = Decoder<Amx, Codes>::kSplitPacks,
+                                          .busy_rows = 3 * amx::kRows,
+                                          .store_block = store_block<Amx, Decoder<Amx, Codes>>,
+                                          .multiply = multiply_by_size<Decoder<Amx, Codes>>,
+                                          .acquire = amx::acquire,
+                                          .release = amx::release};
+
+const Product* product_for(Dtype weights, Dtype rows) {
+  const Product* own = bf16_product<Amx>(weights, rows);
+  return own ? own : kAvx512Vnni.product_for(weights, rows);
+}
+
+}  // namespace
+
+constinit const InstructionSet kAmx = {"amx", product_for, &kAvx512Steps};
+
+}  // namespace megamoe::cpu
