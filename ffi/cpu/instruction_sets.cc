@@ -35,7 +35,8 @@ std::vector<const InstructionSet*> supported_instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
-        if (may_use_amx()) sets.push_back(&kAmx);
+        static const bool has_amx = may_use_amx();
+        if (has_amx) sets.push_back(&kAmx);
         sets.push_back(&kAvx512Bf16);
       }
       sets.push_back(&kAvx512Vnni);

@@ -73,6 +73,15 @@ def test_sums_have_the_same_bits_in_any_number_of_passes(k, size, instruction_se
         assert_same_bits(product(x[-count:], w, True), everyone[-count:])
 
 
+@pytest.mark.parametrize(("k", "last"), [(384, 352), (328, 288)])
+def test_a_sum_that_underflows_has_one_sign_in_any_batch(k, last, instruction_set):
+    """The total of two spans is flushed to -0, and so is the third span's own sum."""
+    x, w = np.zeros((3, k), BF16), np.ones((16, k), BF16)
+    x[:, [0, 128, 256, last]] = np.array([1.5, -1.75, 1.5, -1.75]) * 2**-126
+    x[:, last + 32 :], w[:, last + 32 :] = -(2**-100), 2**-100
+    assert_same_bits(product(x[:2], w, True), product(x, w, True)[:2])
+
+
 @either_layout
 @pytest.mark.parametrize("rows", [2, 20])
 def test_a_nan_weight_spoils_its_own_column_alone(rows, transpose_w, instruction_set):

@@ -11,15 +11,17 @@
 namespace megamoe::cpu {
 namespace {
 
-// Intel's manual fixes the order in which TDPBF16PS adds: the even and the odd depths of a part are
-// summed apart, then added to each other, and then to the sum of the parts before.
+// Intel's manual fixes the order in which TDPBF16PS adds. The even and the odd depths of a part,
+// which is the instruction's 32, are summed apart, added to each other, and then to the parts
+// before.
 struct PairSums {
   Floats before, even, odd;
 };
 
 MEGAMOE_INLINE Floats to_floats(PairSums sums) { return sums.before + (sums.even + sums.odd); }
 
-// The same bits from vectors, which are quicker for very few rows.
+// The same bits from vectors, which are quicker for very few rows. The matrix unit always flushes
+// subnormals, and on XLA's threads vectors do too.
 struct Amx : Bf16LookUps {
   using Sums = PairSums;
   static constexpr int kRegisters = 32, kDecodingRows = 2, kPartDepth = amx::kDepth;
@@ -34,32 +36,38 @@ struct Amx : Bf16LookUps {
   static MEGAMOE_INLINE Sums end_part(Sums sums) { return {to_floats(sums), Floats{}, Floats{}}; }
 };
 
-// In place, with zeros up to the end of the last part.
+// Only bf16 weights can end inside a part. The rows have zeros there already.
+Panel with_whole_parts(Panel panel) {
+  const int depth = std::exchange(panel.depth, round_up(panel.depth, amx::kDepth));
+  Bits* const packs = static_cast<Bits*>(panel.packs);
+  std::fill(packs + depth / 2 * kPanelVectors, packs + panel.depth / 2 * kPanelVectors, Bits{});
+  return panel;
+}
+
+// In place.
 template <class Decoder>
 const Bits* decode(const Panel& panel, Prefetcher& prefetcher) {
-  Bits* const packs = static_cast<Bits*>(panel.packs);
+  Bits* packs = static_cast<Bits*>(panel.packs);
   Bits* const operands = operands_of<Amx, Decoder>(packs);
-  const auto step_at = [&](int depth) { return operands + depth / 2 * kPanelVectors; };
   if constexpr (Decoder::kSteps > 1) {
     Cursor cursor(prefetcher);
-    const Bits* pack = packs;
-    for (int depth = 0; depth < panel.depth; depth += 2 * Decoder::kSteps) {
+    for (int first = 0; first < panel.depth / 2; first += Decoder::kSteps) {
       cursor.advance<kPanelVectors * kVectorBytes / 2>();
       MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-        const Decoder decoder(*pack++);
+        const Decoder decoder(*packs++);
         MEGAMOE_UNROLL for (int step = 0; step < Decoder::kSteps; ++step) {
-          step_at(depth)[step * kPanelVectors + vector] = decoder[step];
+          operands[(first + step) * kPanelVectors + vector] = decoder[step];
         }
       }
     }
   }
-  std::fill(step_at(panel.depth), step_at(round_up(panel.depth, amx::kDepth)), Bits{});
   return operands;
 }
 
 template <class Decoder>
-void multiply_by_size(const Panel& panel, const ChosenRows& rows, Totals totals,
+void multiply_by_size(const Panel& ragged, const ChosenRows& rows, Totals totals,
                       Prefetcher& prefetcher) {
+  const Panel panel = Decoder::kSteps == 1 ? with_whole_parts(ragged) : ragged;
   if (rows.count <= Amx::kDecodingRows) {
     const Pass pass = {panel, rows, totals, prefetcher, static_cast<Bits*>(panel.packs)};
     return run_pass<Amx, Decoder, kOnlyPass, Amx::kDecodingRows>(pass, rows.count);
@@ -73,7 +81,7 @@ void multiply_by_size(const Panel& panel, const ChosenRows& rows, Totals totals,
 template <class Codes>
 constexpr Product kProduct<Amx, Codes> = {.row_block_bytes = sizeof(RowBlock<Bf16>),
                                           .split_packs = Decoder<Amx, Codes>::kSplitPacks,
-                                          .busy_rows = 3 * amx::kRows,
+                                          .busy_rows = 3 * amx::kRows + 1,
                                           .store_block = store_block<Amx, Decoder<Amx, Codes>>,
                                           .multiply = multiply_by_size<Decoder<Amx, Codes>>,
                                           .acquire = amx::acquire,

@@ -83,7 +83,7 @@ class AmxPasses {
 
   template <int kOwnSums, int kPart>
   MEGAMOE_INLINE void multiply_add(int vector) const {
-    const Bits* weights = operands_ + kPart * amx::kRows * kPanelVectors + vector;
+    const Bits* weights = operands_ + kPart * amx::kDepth / 2 * kPanelVectors + vector;
     amx::load<kWeights + kPart % 2>(weights, kPanelVectors * kVectorBytes);
     amx::multiply_add<kOwnSums, kInputs + kPart, kWeights + kPart % 2>();
   }

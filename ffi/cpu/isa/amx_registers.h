@@ -1,4 +1,4 @@
-// AMX's eight registers, each of which holds 16 rows of one vector.
+// AMX's eight registers, of 16 rows of 64 bytes each. Intel calls them tiles.
 //
 // The compilers' intrinsics take a register's number only as a literal, and GCC's do not tell the
 // optimiser which memory they read.

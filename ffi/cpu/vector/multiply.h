@@ -1,6 +1,7 @@
-// A panel of weights times rows: the one inner loop, for every format and instruction set.
+// A panel of weights times rows: the vector units' one inner loop, for every format and instruction
+// set.
 //
-// A lane is one column. It adds its products one after another along a span of the depth, and then
+// A lane is one column. It adds its products in one order along a span of the depth, and then
 // adds the scaled sum to its total. So no bit depends on how many rows or vectors are taken at
 // once, or on whether the panel was decoded beforehand.
 //
@@ -113,7 +114,7 @@ class Multiplier {
           channel += kPackDepth;
         }
         if constexpr (requires { Isa::kPartDepth; }) {
-          if (channel % Isa::kPartDepth == 0) end_part(sums);
+          if (channel < end && channel % Isa::kPartDepth == 0) end_part(sums);
         }
       } while (channel < end);
       add_to_totals(sums, scales, totals);
