@@ -56,11 +56,16 @@ def test_an_unreduced_sum_is_refused(op):
 @every_op
 def test_vmap_over_an_explicit_axis_in_both_passes(op):
     x, mesh = RNG.standard_normal((2, 4, 64), np.float32), make_mesh("cpu", (2,), ("r",))
-    both = jax.jit(jax.value_and_grad(lambda x: jnp.sin(jax.vmap(op)(x)).sum()))
+
+    @jax.jit
+    def both(x):
+        y, pull_back = jax.vjp(jax.vmap(op), x)
+        return y, *pull_back(jnp.cos(y))
+
     expected = both(x)
     with jax.default_device(None), jax.set_mesh(mesh):
         actual = both(jax.device_put(x, P("r")))
-    assert actual[1].sharding.spec[0] == "r"
+    assert [each.sharding.spec[0] for each in actual] == ["r", "r"]
     assert_matches(actual, expected, 1e-6)
 
 
