@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error("nvidia-smi finds no GPU here; --rehearse runs the steps without one")
         if chosen and chosen[0].name == "build" and not _has_cutlass():
             parser.error("CUTLASS is missing: run --prepare where there is a network, keep wheels/")
-        minutes = args.minutes or (math.inf if args.rehearse else 8)
-        return _run(chosen, record.Record(args.out, gpus, args.rehearse), 60 * minutes - _MARGIN_S)
+        budget_s = 60 * args.minutes - _MARGIN_S
+        return _run(chosen, record.Record(args.out, gpus, args.rehearse), budget_s)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("steps", nargs="*", help="by default all but ncu; see docs/hardware.md")
     parser.add_argument("--skip", nargs="+", default=[], metavar="STEP")
     parser.add_argument("--out", type=pathlib.Path, default="results/hardware", help="a folder")
-    parser.add_argument("--minutes", type=float, help="for the whole run; 8 on a GPU")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="for the whole run")
     parser.add_argument(
         "--granite", type=pathlib.Path, metavar="FOLDER", help="by default the Hugging Face cache's"
     )

@@ -22,7 +22,6 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 Status = Literal["passed", "failed", "timed out", "not reached", "skipped"]
 Command = Sequence[str | pathlib.Path]
 
-_SHORTEST_TRY_S = 3
 _TRACEBACK_S = 1  # For Python to say where it hung.
 
 
@@ -67,30 +66,48 @@ class Result:
 
 
 def run_steps(steps: Sequence[Step], budget_s: float, at_once: int) -> Iterator[Result]:
-    """Yields each result as it comes. Leaves no process behind, however it ends."""
+    """Yields each result as it comes. Leaves no process behind, however it ends.
+
+    Where the limits add up to more than `budget_s`, a step gets its share of the time that is left.
+    So one that hangs takes nothing from a later one, and one that is quick passes its time on.
+    """
     deadline, stop, blocked_by = time.monotonic() + budget_s, threading.Event(), None
-    essential = {step.name for step in steps if step.essential}
+    stages = [[*s] for _, s in itertools.groupby(steps, lambda s: s.shares_machine or s.name)]
+    longest = [_longest_s(stage, at_once) for stage in stages]
     with ThreadPoolExecutor(at_once) as pool:
         try:
-            for _, stage in itertools.groupby(steps, lambda step: step.shares_machine or step.name):
+            for idx, stage in enumerate(stages):
                 if blocked_by:
                     yield from (Result(step.name, "not reached", blocked_by) for step in stage)
                     continue
-                for done in as_completed([pool.submit(_run, s, deadline, stop) for s in stage]):
+                # Without an essential step the later ones have no use for their time.
+                is_essential = any(step.essential for step in stage)
+                wanted_s = longest[idx] if is_essential else sum(longest[idx:])
+                share = min(1, (deadline - time.monotonic()) / (wanted_s or 1))
+                running = [pool.submit(_run, step, share * step.limit_s, stop) for step in stage]
+                for done in as_completed(running):
                     yield (result := done.result())
-                    if result.is_bad and result.name in essential:
+                    if result.is_bad and is_essential:
                         blocked_by = f"{result.name} did not pass"
         finally:
             stop.set()
 
 
-def _run(step: Step, deadline: float, stop: threading.Event) -> Result:
+def _longest_s(stage: Sequence[Step], at_once: int) -> float:
+    """How long the stage takes if every step runs to its limit."""
+    workers = [0.0] * at_once
+    for step in stage:
+        workers[workers.index(min(workers))] += 0 if step.why_skipped else step.limit_s
+    return max(workers)
+
+
+def _run(step: Step, limit_s: float, stop: threading.Event) -> Result:
     if step.why_skipped:
         return Result(step.name, "skipped", step.why_skipped)
-    start = time.monotonic()
-    if stop.is_set() or deadline - start < _SHORTEST_TRY_S:
+    if stop.is_set() or limit_s <= 0:
         return Result(step.name, "not reached", "no time was left")
-    end, code = min(start + step.limit_s, deadline - _TRACEBACK_S), 0
+    start = time.monotonic()
+    end, code = start + limit_s, 0
     # Files, because a pipe would stay open for as long as any stray child lives.
     with tempfile.TemporaryFile(buffering=0) as out, tempfile.TemporaryFile(buffering=0) as err:
         for command in step.commands:
@@ -98,7 +115,10 @@ def _run(step: Step, deadline: float, stop: threading.Event) -> Result:
                 break
         stdout, stderr = _read(out), _read(err)
     status, detail = _judge(step, code, stdout, stderr)
-    data = json.loads(step.data.read_bytes()) if step.data and step.data.exists() else None
+    try:
+        data = json.loads(step.data.read_bytes()) if step.data and step.data.exists() else None
+    except ValueError as error:
+        status, detail, data = "failed", f"{step.data.name} is not JSON: {error}", None
     return Result(step.name, status, detail, time.monotonic() - start, data, stdout, stderr)
 
 

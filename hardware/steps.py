@@ -98,7 +98,7 @@ def _build() -> Step:
         ["cmake", "--build", _BUILD, "--parallel", str(CORES)],
         ["cmake", "--install", _BUILD, "--prefix", _where_modules_live()],
     ]
-    return Step("build", 150, commands, _importing_from(cutlass), essential=True)
+    return Step("build", 420, commands, _importing_from(cutlass), essential=True)
 
 
 def _where_modules_live() -> pathlib.Path:

@@ -62,9 +62,28 @@ def test_a_hung_step_costs_only_itself_and_leaves_no_process(tmp_path):
     assert not is_alive(child)
 
 
-def test_the_budget_cuts_the_last_steps():
-    results = run(Step("slow", 600, [["sleep", "600"]]), python("late", "pass"), budget_s=3.5)
-    assert statuses(results) == {"slow": "timed out", "late": "not reached"}
+def test_a_hung_step_takes_only_its_share_of_the_budget():
+    results = run(
+        Step("hung", 600, [["sleep", "600"]]), python("late", "pass", limit_s=6000), budget_s=20
+    )
+    assert statuses(results) == {"hung": "timed out", "late": "passed"}
+
+
+def test_an_essential_step_may_take_the_whole_budget():
+    build = Step("build", 60, [["sleep", "1"]], essential=True)
+    results = run(build, python("late", "pass", limit_s=60_000), budget_s=60)
+    assert statuses(results) == {"build": "passed", "late": "passed"}
+
+
+def test_a_step_that_crashes_or_leaves_half_a_file_costs_only_itself(tmp_path):
+    data = tmp_path / "data.json"
+    results = run(
+        Step("crash", 60, [["sh", "-c", "kill -SEGV $$"]]),
+        Step("torn", 60, [["sh", "-c", f"echo '[1,' > {data}"]], data=data),
+        python("next", "pass"),
+    )
+    assert statuses(results) == {"crash": "failed", "torn": "failed", "next": "passed"}
+    assert "data.json is not JSON" in results["torn"].detail
 
 
 def test_verdicts():
