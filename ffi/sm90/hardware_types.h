@@ -30,15 +30,15 @@ struct Barrier {
 
 // A dense array [matrices, rows, row_bytes] that TMA reads in boxes of box_rows x box_bytes. Boxes
 // of 128 bytes land with the 128-byte swizzle, and narrower ones as they are. What lies outside the
-// array reads as zero.
+// array reads as zero. The strides follow from the extents, so they keep cuda.h's rule that each
+// spans the whole of the axis before it.
 inline constexpr int kBoxBytes = 128;
 struct TensorMapSpec {
   const void* data;
   uint64_t matrices, rows, row_bytes;
   uint32_t box_rows, box_bytes = kBoxBytes;
-  bool slides = false;  // Matrix i starts at row i of one array, so that the matrices overlap.
 
-  uint64_t matrix_stride() const { return slides ? row_bytes : rows * row_bytes; }
+  uint64_t matrix_stride() const { return rows * row_bytes; }
   bool swizzled() const { return box_bytes == kBoxBytes; }
 };
 

@@ -52,6 +52,20 @@ class Mainloop {
     }
   }
 
+  // For the whole loader warp: one step with no scales, whose stage is ready once fill(stage)
+  // returns.
+  template <class Fill>
+  DEVICE void load_by_hand(Fill&& fill) {
+    hw::Barrier& filled = state_.stage_filled[ring_.idx];
+    hw::wait(state_.stage_read[ring_.idx], ring_.freed());
+    fill(stages_[ring_.idx]);
+    hw::fence_proxy_shared();
+    hw::sync_warp();
+    if (hw::elect_one()) hw::arrive(filled);
+    hw::arrive_after_copies(filled);
+    ring_.advance();
+  }
+
   // For a whole math warpgroup. Warpgroups never wait for each other, so the tensor cores serve one
   // while the other decodes or scales, and for up to a ring of stages while it stores.
   template <class Product, class Total>

@@ -157,7 +157,7 @@ CASES = {
     "matmul in a cluster": partial(matmul, "large_multicast", "e4m3 in blocks", 136, 768, 128),
     "matmul that widens": partial(matmul, "small", "int8 weights in groups of 32", 72, 512, 128),
     "ragged": partial(ragged_dot, "narrow", [130, 0, 5], 320, 72),
-    "ragged gradient": partial(ragged_weight_gradient, "narrow", [330, 0, 5], 136, 72),
+    "ragged gradient": partial(ragged_weight_gradient, "narrow", [330, 0, 5, 7, 9], 136, 72),
     "ragged that decodes": partial(ragged_dot, "large", [70, 0, 5], 256, 72, quantized=True),
     "moe": partial(moe, "small", "fp8", 32, 1024, 256, 4),
     "moe in a cluster": partial(moe, "large_multicast", "fp8", 72, 256, 256, 1),

@@ -50,6 +50,11 @@ struct Toy {
     if (is_thread(1)) hw::load(global->values);
   }
 
+  void tensor_map_stride() {
+    hw::make_tensor_map({global->values, 1, 2, faulty ? 8u : 16u, 1, 16});
+  }
+  void tensor_map_base() { hw::make_tensor_map({global->values + faulty, 1, 1, 16, 1, 16}); }
+
   void shuffle() {
     hand_over([] { hw::shuffle(0, 0); });
   }
@@ -196,6 +201,8 @@ const std::map<std::string, void (Toy::*)()> kToys = {
     {"spin_on_flag", &Toy::spin_on_flag},
     {"spin_on_shared", &Toy::spin_on_shared},
     {"flag_for_host", &Toy::flag_for_host},
+    {"tensor_map_stride", &Toy::tensor_map_stride},
+    {"tensor_map_base", &Toy::tensor_map_base},
 };
 
 void launch(void (Toy::*kernel)(), bool faulty, uint32_t seed) {
@@ -222,7 +229,7 @@ extern "C" const char* objection(const char* toy, bool faulty, uint32_t seed) {
   try {
     launch(kToys.at(toy), faulty, seed);
     return "";
-  } catch (const std::runtime_error& error) {
+  } catch (const std::exception& error) {
     return (message = error.what()).c_str();
   }
 }

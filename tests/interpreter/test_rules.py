@@ -28,6 +28,8 @@ SYMPTOMS = {
     "spin_on_flag": "spins: it keeps using flags",
     "spin_on_shared": "spins: it keeps reading shared memory",
     "flag_for_host": "host memory .* without the system scope",
+    "tensor_map_stride": "a tensor map has a stride of 8",
+    "tensor_map_base": "a tensor map's base must be a multiple of 16",
 }
 
 

@@ -63,6 +63,8 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   const cuuint64_t strides[] = {spec.row_bytes, spec.matrix_stride()};
   const cuuint32_t box[] = {spec.box_bytes, spec.box_rows, 1}, steps[] = {1, 1, 1};
   const auto swizzle = spec.swizzled() ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // The driver needs it aligned to 64 bytes, which the place of a returned value may not be: GCC
+  // aligns a caller's temporary only to 16. So it is made here, and a copy is returned.
   TensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(spec.data), extents, strides,
@@ -72,7 +74,7 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
     throw std::runtime_error(concat("the driver refused a tensor map of [", spec.matrices, ",",
                                     spec.rows, ",", spec.row_bytes, "] bytes: error ", status));
   }
-  return map;
+  return TensorMap(map);
 }
 
 Memory allocate(int device, size_t bytes) {

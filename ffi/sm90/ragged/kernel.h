@@ -31,6 +31,7 @@ class Kernel {
     RowStore::Staging staging[Config::kMathWarps];
     NarrowWeights<Config> narrow;
     typename Loop::State loop;
+    hw::Barrier short_step_landed;
     GroupTables tables;
   };
 
@@ -58,6 +59,7 @@ class Kernel {
 
   DEVICE void init_barriers() {
     shared_.loop.init();
+    hw::init(shared_.short_step_landed, 1);
     if constexpr (Config::kWidens) {
       for (hw::Barrier& landed : shared_.narrow.landed) hw::init(landed, 1);
     }
@@ -112,13 +114,12 @@ class Kernel {
   DEVICE void load_tiles() {
     Loop loop(shared_.stages, shared_.loop);
     schedule_.for_each_tile([&](const Tile& tile) {
-      const bool outer = params_.kind == Kind::kOuter;
-      const int matrix = outer ? 0 : matrix_of(params_, tile);
       if (tile.num_steps == 0) return;
+      if (!Config::kWidens && params_.kind == Kind::kOuter) return load_outer(loop, tile);
+      const int matrix = matrix_of(params_, tile);
       loop.load(tile.num_steps, {params_, tile}, [&](int step, int idx, hw::Barrier& filled) {
         auto& stage = shared_.stages[idx];
         hw::arrive_expecting(filled, Config::kWidens ? sizeof(stage.rows) : sizeof(stage));
-        if (!Config::kWidens && outer) return load_outer(tile, step, stage, filled);
         hw::tma_load(stage.rows, params_.lhs_map, {step * hw::kBoxBytes, tile.first_row, 0},
                      filled);
         load_weights(tile, matrix, step, idx, filled);
@@ -147,22 +148,49 @@ class Kernel {
     }
   }
 
-  // Rows of another group must not be summed, and may hold NaN. So each box is a matrix of its own
-  // that starts at the step's first row. A short step starts above that matrix, where TMA reads
-  // zeros.
-  DEVICE void load_outer(const Tile& tile, int step, Stage<Config>& stage, hw::Barrier& filled) {
-    const int left = tile.depth - step * kBoxSide, window = tile.first_depth + step * kBoxSide;
+  // Rows of the next group must not be summed, and may hold NaN. So a short last step lands on a
+  // barrier of the loader's own, which then overwrites those rows with zeros.
+  DEVICE void load_outer(Loop& loop, const Tile& tile) {
+    const int whole_steps = tile.depth / kBoxSide, rows_left = tile.depth % kBoxSide;
+    loop.load(whole_steps, {params_, tile}, [&](int step, int idx, hw::Barrier& filled) {
+      start_outer_boxes(tile, step, shared_.stages[idx], filled);
+    });
+    if (rows_left == 0) return;
+    loop.load_by_hand([&](Stage<Config>& stage) {
+      hw::sync_warp();  // Every lane has seen the last short step land.
+      if (hw::elect_one()) start_outer_boxes(tile, whole_steps, stage, shared_.short_step_landed);
+      hw::wait(shared_.short_step_landed, short_steps_.filled());
+      short_steps_.advance();
+      zero_rows_from(rows_left, stage);
+    });
+  }
+
+  DEVICE void start_outer_boxes(const Tile& tile, int step, Stage<Config>& stage,
+                                hw::Barrier& landed) {
     const auto load = [&](uint8_t* staged, const hw::TensorMap& map, int column, int box) {
       const hw::BoxOrigin origin = {2 * (column + box * kBoxSide),
-                                    left < kBoxSide ? left - kBoxSide : 0, window};
-      hw::tma_load(staged + box * kSquareBytes, map, origin, filled);
+                                    tile.first_depth + step * kBoxSide, 0};
+      hw::tma_load(staged + box * kSquareBytes, map, origin, landed);
     };
+    hw::arrive_expecting(landed, sizeof(stage));
 #pragma unroll
     for (int box = 0; box < Config::kMathGroups; ++box)
       load(stage.rows[0], params_.lhs_map, tile.first_row, box);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
       load(stage.weights[0], params_.rhs_map, tile.first_column, box);
+  }
+
+  // In every box of the stage. The swizzle moves bytes only within their row.
+  static DEVICE void zero_rows_from(int row, Stage<Config>& stage) {
+    constexpr int kInRow = hw::kBoxBytes / 16, kInBox = kSquareBytes / 16;
+    auto* vectors = reinterpret_cast<hw::Bytes16*>(&stage);
+#pragma unroll 1
+    for (int idx = row * kInRow + hw::lane_idx(); idx < kInBox; idx += hw::kWarpSize) {
+#pragma unroll
+      for (int box = 0; box < Config::kMathGroups + kBoxes; ++box)
+        hw::store_staged(vectors + box * kInBox + idx, {});
+    }
   }
 
   DEVICE void decode_tiles() {
@@ -185,6 +213,7 @@ class Kernel {
   Shared& shared_;
   Schedule<Config> schedule_;
   int warp_;
+  Ring<1> short_steps_;
 };
 
 }  // namespace megamoe::ragged

@@ -64,6 +64,11 @@ void start(hw::Stream& stream, const Variant& variant, const Problem& problem, P
 
 uint64_t row_bytes(const RaggedRows& rows) { return uint64_t(rows.width) * bytes_of(rows.dtype); }
 
+hw::TensorMap map_rows(const RaggedRows& rows, const Groups& groups, uint32_t box_rows) {
+  return hw::make_tensor_map(
+      {rows.values, 1, uint64_t(groups.num_rows), row_bytes(rows), box_rows});
+}
+
 }  // namespace
 
 std::vector<const Variant*> all_variants() {
@@ -103,8 +108,7 @@ void launch(hw::Stream& stream, const Variant& variant, const RaggedDot& problem
   const uint32_t bits = bits_of(weights.dtype);
   const uint32_t box_bytes = variant.config.widens ? kBoxSide * bits / 8 : hw::kBoxBytes;
   start(stream, variant, problem,
-        {.lhs_map = hw::make_tensor_map({problem.lhs.values, 1, uint64_t(problem.groups.num_rows),
-                                         row_bytes(problem.lhs), uint32_t(variant.config.rows)}),
+        {.lhs_map = map_rows(problem.lhs, problem.groups, variant.config.rows),
          .rhs_map = hw::make_tensor_map(
              {weights.codes, uint64_t(problem.num_layers) * problem.groups.count,
               uint64_t(weights.columns), uint64_t(weights.depth) * bits / 8, kBoxSide, box_bytes}),
@@ -117,17 +121,9 @@ void launch(hw::Stream& stream, const Variant& variant, const RaggedDot& problem
 }
 
 void launch(hw::Stream& stream, const Variant& variant, const RaggedOuter& problem) {
-  const auto windows = [&](const RaggedRows& rows) {
-    return hw::make_tensor_map({.data = rows.values,
-                                .matrices = uint64_t(problem.groups.num_rows),
-                                .rows = kBoxSide,
-                                .row_bytes = row_bytes(rows),
-                                .box_rows = kBoxSide,
-                                .slides = true});
-  };
   start(stream, variant, problem,
-        {.lhs_map = windows(problem.lhs),
-         .rhs_map = windows(problem.rhs),
+        {.lhs_map = map_rows(problem.lhs, problem.groups, kBoxSide),
+         .rhs_map = map_rows(problem.rhs, problem.groups, kBoxSide),
          .kind = Kind::kOuter,
          .out_width = problem.rhs.width});
 }
