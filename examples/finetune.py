@@ -1,7 +1,7 @@
 """Tunes LoRA adapters on all of Granite's expert layers, over frozen FP8 or 4-bit weights.
 
 python examples/finetune.py --format int4 --text notes.txt
-python examples/generate.py --format int4 --adapters adapters.safetensors
+python examples/generate.py --adapters adapters
 """
 
 import argparse
@@ -11,7 +11,6 @@ import sys
 from functools import partial
 from typing import Any, NamedTuple
 
-import distill
 import generate
 import granite
 import jax
@@ -42,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=granite.NAME, help="a Granite-MoE Hub name or folder")
     parser.add_argument("--text", type=pathlib.Path, help="by default, Python's language reference")
-    parser.add_argument("--output", type=pathlib.Path, default="adapters.safetensors")
+    parser.add_argument("--output", type=pathlib.Path, default="adapters", help="a PEFT folder")
     parser.add_argument("--format", choices=granite.FORMATS, default="fp8", help="of the experts")
     parser.add_argument("--rank", type=int, default=8, help="of the adapters")
     parser.add_argument("--steps", type=int, default=80)
@@ -50,13 +49,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--held-out", type=int, default=1024, help="tokens, from the text's end")
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     parser.add_argument("--devices", type=int, default=1, help="that the experts are sharded over")
-    parser.add_argument("--layer", type=int, help="run distill.py on this layer instead")
     arguments = parser.parse_args()
     for name in ("rank", "steps", "batch", "held_out", "devices", "learning_rate"):
         if not getattr(arguments, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
-    if not arguments.output.parent.is_dir():
-        parser.error(f"--output needs the folder {arguments.output.parent}, which does not exist")
+    output = arguments.output
+    if not output.parent.is_dir():
+        parser.error(f"--output needs the folder {output.parent}, which does not exist")
+    if output.is_file() or any(output.glob("*.safetensors")):
+        parser.error(f"{output} is a file, or holds earlier results: give another --output")
     return arguments
 
 
@@ -131,13 +132,11 @@ def train(arguments: argparse.Namespace) -> None:
     model = tuned(model, text, arguments)
     model.moe.save_adapters(arguments.output, checkpoint, range(model.moe.config.num_layers))
     print(f"loss on held-out tokens: {before:.4f} before, {mean_loss(model, held_out):.4f} after")
-    print(f"saved the adapters as {arguments.output}")
+    print(f"saved the adapters in {arguments.output}")
 
 
 def main() -> None:
     arguments = parse_arguments()
-    if arguments.layer is not None:
-        return distill.main()
     try:
         train(arguments)
     except (OSError, ValueError) as error:

@@ -3,7 +3,7 @@
 python examples/generate.py "What is the capital of France?"
 python examples/generate.py --format int4 --rows int8
 python examples/generate.py --expert-parallel 4
-python examples/generate.py --adapters adapters.safetensors
+python examples/generate.py --adapters adapters
 """
 
 import argparse
@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 import jax_megamoe as mm
-from jax_megamoe.checkpoints import Checkpoint
+from jax_megamoe.checkpoints import Checkpoint, load_moe
 
 ROWS = {
     "f32": jnp.float32,
@@ -36,13 +36,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("prompt", nargs="?", default="What is the capital of France?")
     parser.add_argument("--model", default=granite.NAME, help="a Granite-MoE Hub name or folder")
     parser.add_argument("--max-tokens", type=int, default=256, help="the longest answer")
-    parser.add_argument("--format", choices=granite.FORMATS, default="fp8", help="of the experts")
+    parser.add_argument(
+        "--format",
+        choices=granite.FORMATS,
+        help="of the experts: by default fp8, or what adapters were tuned on",
+    )
     parser.add_argument(
         "--rows",
         choices=ROWS,
         help="what tokens and intermediates are rounded to: by default e4m3 for fp8, else bf16",
     )
-    parser.add_argument("--adapters", help="a file that finetune.py wrote")
+    parser.add_argument("--adapters", help="a PEFT folder or Hub name, as from finetune.py")
     parser.add_argument("--implementation", help="of mega_moe; by default the fastest that runs")
     parser.add_argument(
         "--expert-parallel",
@@ -54,8 +58,19 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.max_tokens, arguments.expert_parallel) < 1:
         parser.error("--max-tokens and --expert-parallel must be at least 1")
-    arguments.rows = arguments.rows or ("e4m3" if arguments.format == "fp8" else "bf16")
     return arguments
+
+
+def settle_format(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
+    """Adapters run over the format and rows that they were tuned with."""
+    if arguments.adapters and not arguments.format:
+        last = checkpoint.config["num_hidden_layers"] - 1
+        tuned, _ = load_moe(checkpoint, last, adapters=arguments.adapters)
+        rows = (name for name, dtype in ROWS.items() if tuned.compute_dtype == dtype)
+        arguments.format = tuned.format or "bf16"
+        arguments.rows = arguments.rows or next(rows, None)
+    arguments.format = arguments.format or "fp8"
+    arguments.rows = arguments.rows or ("e4m3" if arguments.format == "fp8" else "bf16")
 
 
 def expert_mesh(ranks: int, num_experts: int) -> jax.sharding.Mesh | None:
@@ -122,6 +137,7 @@ def answer(arguments: argparse.Namespace) -> None:
     prompt = tokenizer.encode(chat_prompt(checkpoint, arguments.prompt)).ids
     mesh = expert_mesh(arguments.expert_parallel, checkpoint.config.get("num_local_experts", 0))
     granite.read_settings(checkpoint)  # refuses another kind of model
+    settle_format(checkpoint, arguments)
     sizes = checkpoint.config["hidden_size"], checkpoint.config["intermediate_size"]
     implementation = choose_implementation(arguments, *sizes)
     model = granite.load(

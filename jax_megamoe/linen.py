@@ -41,7 +41,7 @@ class MoE(MoEConfig, nn.Module):
         repo_or_folder: "str | os.PathLike | Checkpoint",
         layer: int | Sequence[int],
         *,
-        quantize: bool | str = True,
+        quantize: bool | str = "stored",
         dtype: Any = None,
         model_type: str | None = None,
         name: str | None = None,
@@ -89,7 +89,7 @@ class MoE(MoEConfig, nn.Module):
         layer: int | Sequence[int],
         **options: Any,
     ) -> None:
-        """Writes only the adapters, for `from_pretrained(source, layer, adapters=path)`."""
+        """Writes a PEFT folder, for `from_pretrained(source, layer, adapters=path)`."""
         from jax_megamoe.checkpoints import save_adapters
 
         save_adapters(path, *_config_and_state(self, variables), source, layer, **options)

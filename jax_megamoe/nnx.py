@@ -122,7 +122,7 @@ class MoE(_Layer):
         repo_or_folder: "str | os.PathLike | Checkpoint",
         layer: int | Sequence[int],
         *,
-        quantize: bool | str = True,
+        quantize: bool | str = "stored",
         dtype: Any = None,
         model_type: str | None = None,
         **options: Any,
@@ -169,7 +169,7 @@ class MoE(_Layer):
         layer: int | Sequence[int],
         **options: Any,
     ) -> None:
-        """Writes only the adapters, for `from_pretrained(source, layer, adapters=path)`."""
+        """Writes a PEFT folder, for `from_pretrained(source, layer, adapters=path)`."""
         from jax_megamoe.checkpoints import save_adapters
 
         save_adapters(path, self.config, self._arrays(), source, layer, **options)

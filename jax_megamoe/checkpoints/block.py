@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jax_megamoe.checkpoints import schemes
+from jax_megamoe.checkpoints.checkpoint import Checkpoint
 from jax_megamoe.checkpoints.families import Family, ModelConfig, names
 from jax_megamoe.checkpoints.layouts import Layout
-from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.checkpoints.weights import Bank
 from jax_megamoe.layers.moe import MoEConfig
 
@@ -45,9 +46,7 @@ class StoredBlock:
         if table := self.find("hash_table"):
             hashed = {"hash_vocab_size": len(checkpoint[table]), "use_choice_bias": False}
             options = hashed | options
-        config = self.family.describe(checkpoint.config, checkpoint.name, self.layer, **options)
-        config.check()
-        return config
+        return self.family.describe(checkpoint.config, checkpoint.name, self.layer, **options)
 
     def find(self, key: str) -> str | None:
         """The tensor that holds an entry of the state, other than the experts'."""
@@ -58,9 +57,16 @@ class StoredBlock:
         """As `find`, for an entry that the layer needs."""
         if name := self.find(key):
             return name
+        self.check_form(key)
         spellings = self.family.tensors.get(key)
         hint = f"such as {self._full_name(spellings[0])}" if spellings else "nor a name for one"
         raise ValueError(f"{self.checkpoint.name} has no tensor for the layer's {key}, {hint}")
+
+    def check_form(self, key: str) -> None:
+        """Raises if a weight that `find` does not find is there in some other form."""
+        for spelling in self.family.tensors.get(key, ()):
+            if spelling.endswith(".weight"):
+                self.checkpoint.check_form(self._full_name(spelling).removesuffix(".weight"))
 
     def routed(self, config: MoEConfig) -> Bank:
         sizes = config.num_experts, config.routed_features, config.intermediate
@@ -78,14 +84,31 @@ class StoredBlock:
         checkpoint, kinds = self.checkpoint, defaultdict(list)
         for name in checkpoint.names(self.layer_prefix):
             within = name.removeprefix(self.layer_prefix)
-            inside = (self.module and within.startswith(self.module)) or _FEED_FORWARD.match(within)
-            if inside and not _NEEDLESS.search(name):
+            if self.is_part(within) and not _NEEDLESS.search(name):
                 kinds[re.sub(r"experts\.\d+", "experts.*", name)].append(name)
         return [
             kind
             for kind, members in kinds.items()
             if not any(map(checkpoint.was_read, members)) and checkpoint[members[0]].size
         ]
+
+    def ignored_parts(self) -> list[str]:
+        """Scales and the like that were not read, though their matrix was."""
+        checkpoint, ignored = self.checkpoint, []
+        for name in checkpoint.names(self.layer_prefix):
+            part = schemes.PART_OF_A_MATRIX.fullmatch(name)
+            if part and not checkpoint.was_read(name) and not _NEEDLESS.search(name):
+                values = schemes.find(checkpoint, part[1], schemes.VALUE_SUFFIXES)
+                inside = self.is_part(name.removeprefix(self.layer_prefix))
+                ignored += [name] if inside and values and checkpoint.was_read(values) else []
+        return ignored
+
+    def is_part(self, within: str) -> bool:
+        """Whether a name in a layer, without the layer's prefix, is one of the block's."""
+        entries = (name for spellings in self.family.tensors.values() for name in spellings)
+        own = (self._full_name(name).removeprefix(self.layer_prefix) for name in entries)
+        inside = self.module and within.startswith(self.module)
+        return bool(inside or _FEED_FORWARD.match(within) or within in own)
 
     def _full_name(self, name: str) -> str:
         beside = name.startswith("../")
@@ -112,16 +135,17 @@ def as_layers(layer: Any) -> tuple[list[int], int | None]:
 def locate(checkpoint: Checkpoint, family: Family, layer: int) -> StoredBlock:
     """A layer's block, found by its router."""
     prefixes = [f"{layers}{layer}." for layers in family.layers]
-    for prefix in prefixes:
-        for module in family.blocks:
-            if (block := StoredBlock(checkpoint, family, layer, prefix, module)).find("router"):
-                return block
+    places = [StoredBlock(checkpoint, family, layer, p, m) for p in prefixes for m in family.blocks]
+    if found := next((block for block in places if block.find("router")), None):
+        return found
     modules = (*names.BLOCKS, "shared_mlp.")
     dense = (prefix + module + name for prefix in prefixes for module in modules for name in _DENSE)
     if name := next((name for name in dense if name in checkpoint), None):
         raise ValueError(
             f"layer {layer} of {checkpoint.name} is dense: it has {name} and no router"
         )
+    for block in places:
+        block.check_form("router")
     example = prefixes[0] + family.blocks[0] + family.tensors["router"][0]
     entries = ModelConfig(checkpoint.config, checkpoint.name, layer).entries
     raise ValueError(

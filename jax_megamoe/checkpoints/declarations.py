@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jax_megamoe.checkpoints.checkpoint import Checkpoint
 from jax_megamoe.checkpoints.matrix import Block
-from jax_megamoe.checkpoints.shards import Checkpoint
 
 Section = Mapping[str, Any]
 
@@ -89,6 +89,15 @@ class Declarations:
         if isinstance(mlx := checkpoint.config.get("quantization"), Mapping) and "bits" in mlx:
             self._section = {"quant_method": "mlx"}
         self._in_config = list(_choices(self._section, self._source))
+
+    @property
+    def is_uncompressed(self) -> bool:
+        """compressed-tensors may keep the float weights, beside scales that it has calibrated."""
+        section = self._section
+        return section.get("quant_method") == "compressed-tensors" and (
+            section.get("format") == "dense"
+            or section.get("quantization_status") in ("initialized", "calibration", "frozen")
+        )
 
     def schemes_for(self, stem: str) -> list[Scheme]:
         """Those that a quantised matrix may be in. Raises for one that cannot be read."""

@@ -25,7 +25,6 @@ class Matrix:
     Attributes:
         scale, zero_point: one for each `block`, in which None is a whole axis.
         outer_scale: `[1, 1]`, beside e4m3 scales.
-        decoded_for: the tensor that kept these values from staying codes, if one did.
     """
 
     values: np.ndarray
@@ -33,7 +32,6 @@ class Matrix:
     block: Block = (1, 1)
     zero_point: Any = None
     outer_scale: Any = None
-    decoded_for: str | None = None
 
     @property
     def encoding(self) -> Encoding | None:

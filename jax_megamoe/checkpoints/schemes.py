@@ -1,14 +1,15 @@
 """The tensors that a quantised matrix is stored in, and how each producer packs them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_megamoe.checkpoints.checkpoint import Checkpoint
 from jax_megamoe.checkpoints.declarations import Scheme
 from jax_megamoe.checkpoints.matrix import Block, Matrix
-from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK
 from jax_megamoe.quant.blocks import grid_shape
 from jax_megamoe.quant.formats import E8M0
@@ -31,8 +32,14 @@ _COMPANIONS = {
 }
 _INPUT_FACTORS = (".pre_quant_scale", "_pre_quant_scale")
 
+# A name that is some part of a matrix, and that matrix's stem.
+PART_OF_A_MATRIX = re.compile(
+    rf"(.*?)(\.weight_\w+|{'|'.join(re.escape(s) for each in _COMPANIONS.values() for s in each)})"
+)
+
 FLOATS = (np.float64, np.float32, np.float16, jnp.bfloat16)
 _BYTES = (np.uint8, np.int8)
+_INTEGERS = (jnp.int4, np.int8)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,12 @@ def read_tensors(checkpoint: Checkpoint, stem: str) -> Tensors:
     return tensors
 
 
+def holds_plain_floats(checkpoint: Checkpoint, stem: str) -> bool:
+    """Whether a matrix is one tensor of floats, which are its values."""
+    name = find(checkpoint, stem, VALUE_SUFFIXES) or stem
+    return checkpoint[name].dtype in FLOATS and not find(checkpoint, stem, _INPUT_FACTORS)
+
+
 def is_quantized(tensors: Tensors) -> bool:
     return tensors["values"].array.dtype not in FLOATS
 
@@ -89,7 +102,7 @@ def decode(tensors: Tensors, shape: Shape, schemes: Sequence[Scheme]) -> Matrix:
         return matrix
     check_shape(factors.name, factors.array, shape[1:])
     values = matrix.as_float().astype(np.float32) * factors.array.astype(np.float32)
-    return Matrix(values, decoded_for=factors.name if is_quantized(tensors) else None)
+    return Matrix(values)
 
 
 def blocks_that_fit(scale: Tensor, shape: Shape, schemes: Sequence[Scheme]) -> list[Block]:
@@ -104,6 +117,9 @@ def _decode_codes(tensors: Tensors, shape: Shape, schemes: Sequence[Scheme]) -> 
     matrix = Matrix(codes, scale, block)
     if scale.dtype == FP8:
         matrix = replace(matrix, outer_scale=_outer_scale(tensors))
+    elif "outer_divisor" in tensors or ("outer_scale" in tensors and codes.dtype not in _INTEGERS):
+        # Beside integers, ModelOpt's second scale is for a kernel's own rounding to FP8.
+        matrix = replace(matrix, scale=scale.astype(np.float32) * _outer_scale(tensors))
     if not all(scheme.symmetric for scheme in schemes):
         matrix = replace(matrix, zero_point=_zero_points(tensors, matrix))
     elif "zero_point" in tensors and _zero_points(tensors, matrix).astype(np.float32).any():
@@ -206,13 +222,13 @@ def _block(scale: Tensor, shape: Shape, schemes: Sequence[Scheme]) -> Block:
 
 def _outer_scale(tensors: Tensors) -> np.ndarray:
     """ModelOpt stores the factor, and compressed-tensors its reciprocal."""
-    outer = tensors.get("outer_scale") or tensors.get("outer_divisor")
-    if outer is None or outer.array.size != 1:
+    found = [tensors[role] for role in ("outer_scale", "outer_divisor") if role in tensors]
+    if len(found) != 1 or found[0].array.size != 1:
         raise ValueError(
-            f"{tensors['scale'].name} is e4m3, as in NVFP4, so it needs one weight_scale_2 or "
-            f"weight_global_scale beside it; got {outer and outer.array.shape}"
+            f"{tensors['scale'].name} is that of NVFP4, so it needs one weight_scale_2 or "
+            f"weight_global_scale beside it; got { {t.name: t.array.shape for t in found} }"
         )
-    value = outer.array.astype(np.float32).reshape(1, 1)
+    value = found[0].array.astype(np.float32).reshape(1, 1)
     return value if "outer_scale" in tensors else 1 / value
 
 
@@ -241,4 +257,4 @@ def _in_column_order(matrix: Matrix, groups: Tensor) -> Matrix:
     zero_point = None if matrix.zero_point is None else matrix.zero_point[:, index]
     block = matrix.block[0], 1
     spread = replace(matrix, scale=matrix.scale[:, index], zero_point=zero_point, block=block)
-    return Matrix(spread.as_float(), decoded_for=groups.name)
+    return Matrix(spread.as_float())

@@ -1,19 +1,16 @@
-"""The files of a Hugging Face checkpoint, fetched and read only when a tensor is asked for."""
+"""One safetensors file. The library can neither hand FP8 to NumPy nor copy a tensor unread."""
 
 import json
-import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import huggingface_hub as hub
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-from huggingface_hub import errors as hub_errors
 
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_LFS_POINTER = b"version https://git-lfs"
+from jax_megamoe.checkpoints import files
 
 _DTYPES = {
     "F64": np.float64,
@@ -23,176 +20,83 @@ _DTYPES = {
     "F8_E4M3": jnp.float8_e4m3fn,
     "F8_E5M2": jnp.float8_e5m2,
     "F8_E8M0": jnp.float8_e8m0fnu,
-    "F4": np.uint8,  # two to a byte
     "I64": np.int64,
     "I32": np.int32,
     "I16": np.int16,
     "I8": np.int8,
     "U8": np.uint8,
+    "F4": np.uint8,  # two to a byte
 }
 
 
-class Checkpoint:
-    """A model in safetensors form, in a folder or on the Hugging Face Hub.
+class Raw(NamedTuple):
+    """A tensor as a file holds it: its type's name there, its shape and its bytes."""
 
-    Example:
-        >>> checkpoint = Checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
-        >>> checkpoint.config["hidden_size"], checkpoint["model.norm.weight"].shape
-        (1024, (1024,))
+    dtype: str
+    shape: tuple[int, ...]
+    data: np.ndarray
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Self:
+        dtype = next(name for name, dtype in _DTYPES.items() if array.dtype == dtype)
+        return cls(dtype, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+    def equals(self, other: "Raw") -> bool:
+        return self[:2] == other[:2] and np.array_equal(self.data, other.data)
+
+
+class Shard:
+    """A file that is mapped into memory.
+
+    Attributes:
+        names: of its tensors.
+        metadata: the text in its header.
     """
-
-    def __init__(self, repo_or_folder: str | os.PathLike, *, revision: str | None = None) -> None:
-        self.name = os.fspath(repo_or_folder)
-        self._folder = Path(self.name).expanduser()
-        self._commit: str | None = None
-        if not self._folder.is_dir():
-            if not isinstance(repo_or_folder, str) or self._folder.exists():
-                raise FileNotFoundError(
-                    f"{self.name} is not a folder; give the one that holds config.json"
-                )
-            self._folder = _download_config(self.name, revision).parent
-            self._commit = self._folder.name  # so that all files come from one revision
-        # The working directory and links may change while layers are still being read.
-        self._folder = self._folder.resolve()
-        self._versions = {path.name: _version(path) for path in self._folder.iterdir()}
-        self.config: dict[str, Any] = self.read_json("config.json")
-        self._shards: dict[str, _Shard] = {}
-        self._files = self._list_tensors()
-        self._read: set[str] = set()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        """A read-only view of a tensor. Only the parts that are used are read from disk."""
-        if name not in self:
-            raise ValueError(f"{self.name} has no tensor {name}")
-        self._read.add(name)
-        return self._shard(self._files[name]).tensor(name)
-
-    def names(self, prefix: str = "") -> list[str]:
-        """The tensors whose names start with `prefix`."""
-        return [name for name in self._files if name.startswith(prefix)]
-
-    def was_read(self, name: str) -> bool:
-        return name in self._read
-
-    def file_of(self, name: str) -> str:
-        """The shard that holds a tensor."""
-        return self._files[name]
-
-    def release(self) -> None:
-        """Unmaps the files, so that what was read stops counting as this process's memory."""
-        self._shards.clear()
-
-    def path(self, filename: str) -> Path:
-        """Where one of the model's files is on this machine, after any download."""
-        if self._commit is not None:
-            try:
-                return Path(hub.hf_hub_download(self.name, filename, revision=self._commit))
-            except hub_errors.EntryNotFoundError as error:
-                raise FileNotFoundError(f"could not get {filename} of {self.name}") from error
-        if not (path := self._folder / filename).is_file():
-            raise FileNotFoundError(f"{path} is missing")
-        if self._versions.setdefault(filename, found := _version(path)) != found:
-            raise _changed(path)
-        return path
-
-    def read_json(self, filename: str) -> dict[str, Any]:
-        path = self.path(filename)
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise _unreadable(path, error) from error
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} should hold a JSON object; got a {type(content).__name__}")
-        return content
-
-    def has_file(self, filename: str) -> bool:
-        try:
-            self.path(filename)
-        except FileNotFoundError:
-            return False
-        return True
-
-    def _list_tensors(self) -> dict[str, str]:
-        # The single file comes first, as in transformers: an index beside it is stale.
-        if self.has_file(SINGLE_FILE):
-            return dict.fromkeys(self._shard(SINGLE_FILE).tensors, SINGLE_FILE)
-        if not self.has_file(INDEX):
-            raise FileNotFoundError(
-                f"found neither {SINGLE_FILE} nor {INDEX} in {self.name}; "
-                "only safetensors checkpoints can be read"
-            )
-        if not isinstance(files := self.read_json(INDEX).get("weight_map"), dict):
-            raise ValueError(f"{self.path(INDEX)} has no weight_map")
-        return files
-
-    def _shard(self, filename: str) -> "_Shard":
-        if filename not in self._shards:
-            self._shards[filename] = _Shard(self.path(filename))
-        return self._shards[filename]
-
-
-class _Shard:
-    """One safetensors file, mapped into memory, since the library cannot hand FP8 to NumPy."""
 
     def __init__(self, path: Path) -> None:
         try:
             with safetensors.safe_open(path, "numpy"):  # checks every offset against the file
-                self.tensors = hub.parse_local_safetensors_file_metadata(path).tensors
+                header = hub.parse_local_safetensors_file_metadata(path)
         except safetensors.SafetensorError as error:
-            raise _unreadable(path, error) from error
-        self._path, self._version = path, _version(path)
+            raise files.unreadable(path, error) from error
+        self._tensors, self.metadata = header.tensors, header.metadata or {}
+        self.path, self.names, self._version = path, list(header.tensors), files.version(path)
         file = np.asarray(np.memmap(path, np.uint8, "r"))
-        size = max((info.data_offsets[1] for info in self.tensors.values()), default=0)
+        size = max((info.data_offsets[1] for info in self._tensors.values()), default=0)
         self._data = file[len(file) - size :]
 
-    def tensor(self, name: str) -> np.ndarray:
+    def raw(self, name: str) -> Raw:
         # A file that has been replaced or removed stays mapped, but one that is rewritten changes.
-        now = _version(self._path)
+        now = files.version(self.path)
         if now and self._version and now.inode == self._version.inode and now != self._version:
-            raise _changed(self._path)
-        if (info := self.tensors.get(name)) is None:
-            raise ValueError(f"{self._path} lacks {name}, which the index places there")
-        if info.dtype not in _DTYPES:
-            raise ValueError(f"{name} in {self._path} has the unsupported type {info.dtype}")
-        shape = (*info.shape[:-1], info.shape[-1] // 2) if info.dtype == "F4" else info.shape
-        begin, end = info.data_offsets
-        return self._data[begin:end].view(_DTYPES[info.dtype]).reshape(shape)
+            raise files.changed(self.path)
+        if (info := self._tensors.get(name)) is None:
+            raise ValueError(f"{self.path} lacks {name}, which the index places there")
+        return Raw(info.dtype, tuple(info.shape), self._data[slice(*info.data_offsets)])
+
+    def tensor(self, name: str) -> np.ndarray:
+        dtype, shape, data = self.raw(name)
+        if dtype not in _DTYPES:
+            raise ValueError(f"{name} in {self.path} has the unsupported type {dtype}")
+        shape = (*shape[:-1], shape[-1] // 2) if dtype == "F4" else shape
+        return data.view(_DTYPES[dtype]).reshape(shape)
 
 
-class _Version(NamedTuple):
-    inode: int
-    size: int
-    modified: int
+def write_shard(path: Path, tensors: Mapping[str, Raw], metadata: Mapping[str, str]) -> None:
+    def width(name: str) -> float:
+        return tensors[name].data.size / (np.prod(tensors[name].shape) or 1)
 
-
-def _version(path: Path) -> _Version | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return _Version(status.st_ino, status.st_size, status.st_mtime_ns)
-
-
-def _changed(path: Path) -> ValueError:
-    return ValueError(f"{path} has changed since the checkpoint was opened; open it again")
-
-
-def _download_config(name: str, revision: str | None) -> Path:
-    try:
-        return Path(hub.hf_hub_download(name, "config.json", revision=revision))
-    except hub_errors.HFValidationError as error:
-        raise FileNotFoundError(f"{name} is neither a folder nor a Hub name") from error
-    except (hub_errors.HfHubHTTPError, hub_errors.EntryNotFoundError) as error:
-        raise FileNotFoundError(
-            f"{name} is not a folder, and the Hub gave no config.json for it: {error}"
-        ) from error
-
-
-def _unreadable(path: Path, error: Exception) -> ValueError:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return ValueError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the file")
-    return ValueError(f"{path} is truncated or damaged; fetch it again ({error})")
+    order = sorted(tensors, key=width, reverse=True)  # so that every tensor is aligned
+    offsets, end = {}, 0
+    for name in order:
+        offsets[name] = [end, end := end + tensors[name].data.size]
+    header = {"__metadata__": {"format": "pt", **metadata}} | {
+        name: {"dtype": raw.dtype, "shape": raw.shape, "data_offsets": offsets[name]}
+        for name, raw in tensors.items()
+    }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in order:
+            file.write(tensors[name].data.data)

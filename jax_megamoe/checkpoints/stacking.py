@@ -23,9 +23,8 @@ def load_stack(
     for index, block in enumerate(tqdm(blocks, desc="Loading MoE layers", unit="layer")):
         config, arrays = load(block)
         if index == 0:
-            first, stacked = config, replace(config, num_layers=len(blocks))
+            stacked = replace(config, num_layers=len(blocks))
             stack = _empty_stack(stacked, arrays)
-        check_alike(blocks[0], first, block, config)
         # The wait keeps layers from piling up behind a busy device.
         stack = jax.block_until_ready(_with_layer(stack, arrays, index))
         block.checkpoint.release()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,37 +22,78 @@ Values = Callable[..., np.ndarray]
 """Gives an entry of the state by its name, or with a second argument one expert's part of it."""
 
 
-def names_of(block: StoredBlock, config: MoEConfig) -> list[str]:
-    """The tensors that hold the block. Raises if one is missing, or cannot take its values."""
-    return [name for name, _ in _recipes(block, config)]
+class Recipe(NamedTuple):
+    """How a tensor follows from some weights. Without `make` it is quantised, and cannot."""
+
+    name: str
+    weights: tuple[str, ...]
+    make: Callable[[Values], np.ndarray] | None
 
 
-def tensors_of(
-    block: StoredBlock, config: MoEConfig, state: HostArrays, file: str, *, merge: bool, dtype: Any
-) -> HostArrays:
-    """Those of the block's tensors that lie in `file`, each in its stored shape."""
-    checkpoint, found = block.checkpoint, {}
-    values = partial(_values, state, config.lora_scale if merge else None)
-    for name, make in _recipes(block, config):
-        if checkpoint.file_of(name) == file:
-            old = checkpoint[name]
-            own_dtype = dtype if dtype is not None and old.dtype in schemes.FLOATS else old.dtype
-            found[name] = make(values).reshape(old.shape).astype(own_dtype)
-    return found
+class Change(NamedTuple):
+    """A tensor's new values.
+
+    Attributes:
+        precision: the format or dtype that the block holds them in, and any that they are cut to.
+        is_coarser: that precision cannot hold the old values.
+        needs_dtype: transformers would round them, unless config.json names a dtype that has room.
+    """
+
+    values: np.ndarray
+    precision: str
+    is_coarser: bool
+    needs_dtype: bool
 
 
-def _recipes(block: StoredBlock, config: MoEConfig) -> Iterator[tuple[str, Callable]]:
-    """Each tensor's name, and a function that makes it from `Values`."""
+def recipes_of(block: StoredBlock, config: MoEConfig) -> Iterator[Recipe]:
+    """Raises if a tensor is missing, or cannot take the block's values."""
     for weight in config.router_weights() + config.outer_weights():
-        name = _checked(block, block.name_of(weight.name), weight.shape, weight.trainable)
-        yield name, partial(_plain, weight)
+        name, make = block.name_of(weight.name), partial(_plain, weight)
+        stem = name.removesuffix(".weight") if weight.trainable else None
+        yield _checked(block, Recipe(name, (weight.name,), make), weight.shape, stem)
     shared = [block.shared(config)] if config.shared_intermediate else []
     for bank in (block.routed(config), *shared):
         for stored in find_layout(block.checkpoint, bank):
             yield from _bank_recipes(block, bank, stored)
 
 
-def _bank_recipes(block: StoredBlock, bank: Bank, stored: Stored) -> Iterator[tuple[str, Callable]]:
+def change_of(
+    recipe: Recipe, old: np.ndarray, config: MoEConfig, state: HostArrays, merge: bool, dtype: Any
+) -> Change | None:
+    """None if the tensor stays as it is. It keeps its dtype where that holds the new values.
+
+    `dtype` may round any tensor but the router's, where that would change the choice of experts.
+    """
+    assert recipe.make is not None
+    new = recipe.make(partial(_values, state, config.lora_scale if merge else None))
+    new, key = new.reshape(old.shape), recipe.weights[0]
+    if old.dtype not in schemes.FLOATS:
+        new = new.astype(old.dtype)
+        return None if np.array_equal(new, old) else Change(new, "int32", False, False)
+
+    routes = key in [weight.name for weight in config.router_weights()]
+    cut = dtype is not None and not routes
+    wanted = np.dtype(old.dtype if dtype is None else dtype)
+    new = new.astype(wanted if cut or _fits(new, wanted) else jnp.promote_types(wanted, new.dtype))
+    if new.dtype == old.dtype and new.tobytes() == old.tobytes():
+        return None
+    format = next((weight.format for weight in config.weights() if weight.name == key), None)
+    dtypes = ([] if format else [state[key].dtype]) + ([wanted] if cut else [])
+    precision = " as ".join(map(str, filter(None, [format, *map(str, dtypes)])))
+    is_coarser = not all(_fits(old, own) for own in dtypes) or bool(format)
+    # transformers keeps a choice bias in float32, whatever the model's dtype.
+    needs_dtype = key != "choice_bias" or new.dtype != old.dtype
+    return Change(new, precision, is_coarser, needs_dtype)
+
+
+def _fits(values: np.ndarray, dtype: np.dtype) -> bool:
+    if jnp.promote_types(values.dtype, dtype) == dtype:
+        return True
+    with np.errstate(over="ignore"):
+        return values.astype(dtype).astype(values.dtype).tobytes() == values.tobytes()
+
+
+def _bank_recipes(block: StoredBlock, bank: Bank, stored: Stored) -> Iterator[Recipe]:
     experts, shape = range(bank.count), bank.shape(stored)
     kinds: list[tuple] = [("", schemes.VALUE_SUFFIXES, shape)]
     kinds += [("_bias", schemes.BIAS_SUFFIXES, shape[:1])] if bank.biased else []
@@ -60,20 +101,21 @@ def _bank_recipes(block: StoredBlock, bank: Bank, stored: Stored) -> Iterator[tu
         stem = stored.stem.format(expert=held[0])
         for ending, suffixes, own_shape in kinds:
             name = schemes.find(block.checkpoint, stem, suffixes) or stem + suffixes[0]
-            make = partial(_of_experts, stored, f"{bank.prefix}{{}}{ending}", held)
-            yield _checked(block, name, (len(held), *own_shape)), make
+            weights = tuple(bank.prefix + matrix + ending for matrix in stored.holds)
+            recipe = Recipe(name, weights, partial(_of_experts, stored, weights, held))
+            yield _checked(block, recipe, (len(held), *own_shape), None if ending else stem)
 
 
-def _checked(block: StoredBlock, name: str, shape: tuple[int, ...], is_float: bool = True) -> str:
-    old = block.checkpoint[name]
-    if is_float and old.dtype not in schemes.FLOATS:
-        raise ValueError(
-            f"{name} of {block.checkpoint.name} is quantised, and only floats are written: give "
-            "the model's unquantised checkpoint, or keep the adapters with save_adapters"
-        )
+def _checked(block: StoredBlock, recipe: Recipe, shape: tuple, stem: str | None) -> Recipe:
+    """`stem` is that of a matrix, which may be quantised."""
+    old = block.checkpoint[recipe.name]
+    if stem and not schemes.holds_plain_floats(block.checkpoint, stem):
+        return recipe._replace(make=None)
     if old.size != math.prod(shape):
-        raise ValueError(f"{name} has shape {old.shape}, which cannot hold the block's {shape}")
-    return name
+        raise ValueError(
+            f"{recipe.name} has shape {old.shape}, which cannot hold the block's {shape}"
+        )
+    return recipe
 
 
 def _plain(weight: Weight, values: Values) -> np.ndarray:
@@ -81,9 +123,9 @@ def _plain(weight: Weight, values: Values) -> np.ndarray:
     return values(weight.name).T if weight.trainable else values(weight.name)
 
 
-def _of_experts(stored: Stored, key: str, experts: range, values: Values) -> np.ndarray:
+def _of_experts(stored: Stored, weights: tuple, experts: range, values: Values) -> np.ndarray:
     def one(expert: int) -> np.ndarray:
-        parts = [values(key.format(name), expert) for name in stored.holds]
+        parts = [values(name, expert) for name in weights]
         whole = np.stack(parts, axis=int(stored.interleaved)).reshape(-1, *parts[0].shape[1:])
         return whole.T if stored.transposed else whole
 
@@ -100,4 +142,5 @@ def _values(
     a, b = adapter_keys(name)
     if lora_scale is None or a not in state:
         return value
-    return value.astype(np.float32) + lora_scale * state[b][expert] @ state[a][expert]
+    update = lora_scale * state[b][expert].astype(np.float32) @ state[a][expert].astype(np.float32)
+    return np.where(update == 0, value.astype(np.float32), value.astype(np.float32) + update)

@@ -1,6 +1,6 @@
 """Reads experts' matrices and biases into host memory, in any layout, as a layer keeps them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,22 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_megamoe.checkpoints import schemes
+from jax_megamoe.checkpoints.checkpoint import Checkpoint
 from jax_megamoe.checkpoints.cutting import cut
 from jax_megamoe.checkpoints.declarations import Declarations, Scheme
 from jax_megamoe.checkpoints.layouts import Layout, Stored, as_quantizers_write
 from jax_megamoe.checkpoints.matrix import Matrix
 from jax_megamoe.checkpoints.schemes import check_shape, find
-from jax_megamoe.checkpoints.shards import Checkpoint
 from jax_megamoe.layers.base import Quantize
 from jax_megamoe.layers.encodings import encoding_named
 from jax_megamoe.layers.state import keys_of
 
 HostArrays = dict[str, np.ndarray]
-
-STORED = "stored"
-"""As `quantize`, it keeps each matrix in the checkpoint's own format."""
-
-_OTHERWISE = "pass quantize=False, or a format to convert them to"
 
 
 @dataclass(frozen=True)
@@ -53,32 +48,43 @@ class Bank:
         return len(stored.holds) * self.width, self.features
 
 
-class ExpertReader:
-    """Reads experts in `format`, or as floats of `dtype`; with neither, as they are decoded."""
+class CannotKeepError(ValueError):
+    """No layer can hold these experts in the formats that they are stored in."""
 
-    def __init__(self, checkpoint: Checkpoint, format: str | None, dtype: Any) -> None:
-        self._checkpoint, self._format, self._dtype = checkpoint, format, dtype
-        self._declarations = Declarations(checkpoint)
-        self._kept: dict[str, str | None] = {}
+
+class ExpertReader:
+    """Reads each matrix in the format that `format_of` gives its name, or as floats of `dtype`.
+
+    With neither, they come as they are decoded. With `keep`, each must be stored in its format.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        format_of: Callable[[str], str | None],
+        dtype: Any = None,
+        keep: bool = False,
+    ) -> None:
+        self._checkpoint, self._format_of = checkpoint, format_of
+        self._dtype, self._keep = dtype, keep
+        self.declarations = Declarations(checkpoint)
         self.rounded: list[str] = []  # FP4 matrices that FP8 could not hold exactly
 
-    def keep_stored(self, samples: Iterable[tuple[Bank, int]]) -> Quantize:
-        """From now on keeps each bank as that expert of it is stored. Returns it as `quantize`."""
+    def stored_formats(self, samples: Iterable[tuple[Bank, int]]) -> Quantize:
+        """As a layer's `quantize`, the formats in which one expert of each bank is stored."""
+        kept: dict[str, str | None] = {}
         for bank, expert in samples:
             found = {
-                bank.prefix + name: _stored_format(matrix, stored.stem.format(expert=expert))
+                bank.prefix + name: _stored_format(matrix)
                 for stored in self._find_layout(bank)
                 for name, matrix in self._read_matrices(bank, stored, expert).items()
             }
             if any(found.values()) and not all(found.values()):
-                raise ValueError(
-                    f"{self._checkpoint.name} quantises only some of an expert's matrices, {found}"
-                    f", which one layer cannot hold; {_OTHERWISE}"
-                )
-            self._kept |= found
-        if len(formats := set(self._kept.values())) == 1:
+                raise CannotKeepError(f"only some of an expert's matrices are quantised: {found}")
+            kept |= found
+        if len(formats := set(kept.values())) == 1:
             return formats.pop() or False
-        return tuple((name, format) for name, format in self._kept.items() if format)
+        return tuple((name, format) for name, format in kept.items() if format)
 
     def read(self, bank: Bank, experts: Sequence[int]) -> HostArrays:
         """These experts, stacked, under their keys in the layer's state."""
@@ -103,7 +109,7 @@ class ExpertReader:
             return find_layout(self._checkpoint, bank)
         except ValueError:
             # A scheme with other names for its tensors is the likelier cause.
-            self._declarations.schemes_for(bank.layouts[0][0].stem.format(expert=0))
+            self.declarations.schemes_for(bank.layouts[0][0].stem.format(expert=0))
             raise
 
     def _read_expert(self, bank: Bank, layout: Layout, expert: int) -> HostArrays:
@@ -121,15 +127,16 @@ class ExpertReader:
     def _read_matrices(self, bank: Bank, stored: Stored, expert: int) -> dict[str, Matrix]:
         stem = stored.stem.format(expert=expert)
         if not find(self._checkpoint, stem, schemes.VALUE_SUFFIXES):
+            self._checkpoint.check_form(stem)
             raise ValueError(f"{self._checkpoint.name} has no weights for {stem}")
         tensors, declared = self._read_tensors(stem)
         return cut(tensors, stored, (bank.count, *bank.shape(stored)), expert, declared)
 
     def _read_tensors(self, stem: str) -> tuple[schemes.Tensors, list[Scheme]]:
-        self._declarations.check_no_rotation(stem)
+        self.declarations.check_no_rotation(stem)
         name = find(self._checkpoint, stem, schemes.VALUE_SUFFIXES) or stem
         is_float = self._checkpoint[name].dtype in schemes.FLOATS
-        declared = [] if is_float else self._declarations.schemes_for(stem)
+        declared = [] if is_float else self.declarations.schemes_for(stem)
         return schemes.read_tensors(self._checkpoint, stem), declared
 
     def _read_bias(self, bank: Bank, stored: Stored, stem: str, expert: int) -> np.ndarray:
@@ -139,12 +146,9 @@ class ExpertReader:
         return bias[expert] if stored.stacked else bias
 
     def _convert(self, name: str, matrix: Matrix, stem: str) -> HostArrays:
-        format = self._kept.get(name, self._format)
-        if name in self._kept and (own := _stored_format(matrix, stem)) != format:
-            raise ValueError(
-                f"{stem} is stored as {own or 'floats'}, but the first expert's {name} as "
-                f"{format or 'floats'}, and a layer holds all alike; {_OTHERWISE}"
-            )
+        format = self._format_of(name)
+        if self._keep and _stored_format(matrix) != format:
+            raise CannotKeepError(f"{stem} is not stored as {format or 'floats'}, as others are")
         if format is None:
             return {name: self._float(matrix.as_float())}
         arrays, rounded = matrix.as_format(encoding_named(format))
@@ -156,12 +160,7 @@ class ExpertReader:
         return array.astype(self._dtype or jnp.result_type(array), copy=False)
 
 
-def _stored_format(matrix: Matrix, stem: str) -> str | None:
-    if matrix.decoded_for:
-        raise ValueError(
-            f"{stem} cannot be kept as it is stored, since no format has room for "
-            f"{matrix.decoded_for}; pass quantize=False, or a format to convert it to"
-        )
+def _stored_format(matrix: Matrix) -> str | None:
     return matrix.encoding.name if matrix.encoding else None
 
 
@@ -181,6 +180,8 @@ def find_layout(checkpoint: Checkpoint, bank: Bank) -> Layout:
     best = max(layouts, key=lambda layout: sum(map(bool, names(layout))) / len(layout))
     if not any(found := names(best)):
         stems = dict.fromkeys(layout[0].stem.format(expert=0) for layout in bank.layouts)
+        for stem in stems:
+            checkpoint.check_form(stem)
         raise ValueError(f"{checkpoint.name} has no weights for {' or '.join(stems)}")
     alike = [layout for layout in layouts if names(layout) == found]
     if len(alike) == 1:

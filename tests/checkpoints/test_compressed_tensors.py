@@ -109,7 +109,9 @@ def test_only_the_groups_that_target_the_experts_count(tmp_path):
     config, arrays = load_moe(tmp_path, 1, quantize="stored")
     assert (config.format_of("up"), config.format_of("shared_up")) == ("fp8", "int4_1x128_bf16")
     assert_holds(arrays, decoded)
-    assert experts_of(load_moe(tmp_path, 1)[1], "shared_").up.dtype == jnp.float8_e4m3fn
+    assert (
+        experts_of(load_moe(tmp_path, 1, quantize=True)[1], "shared_").up.dtype == jnp.float8_e4m3fn
+    )
 
 
 def test_down_may_have_another_scheme_than_gate_and_up(tmp_path):
@@ -119,18 +121,49 @@ def test_down_may_have_another_scheme_than_gate_and_up(tmp_path):
     assert_computes(MoE.from_pretrained(tmp_path, 1, quantize="stored"), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("ignore", "message"),
-    [
-        ("re:.*down_proj", "only some of an expert's matrices"),
-        (r"re:.*experts\.5\..*", r"experts\.5\.gate_proj is stored as floats, but .* as int4"),
-    ],
-)
-def test_what_one_layer_cannot_hold_is_refused_and_still_converts(tmp_path, ignore, message):
+@pytest.mark.parametrize("ignore", ["re:.*down_proj", r"re:.*experts\.5\..*"])
+def test_what_one_layer_cannot_hold_comes_as_floats(tmp_path, ignore):
     decoded = save(tmp_path, scheme(**KIMI), family="qwen3_moe", ignore=[ignore])
-    with pytest.raises(ValueError, match=message):
-        load_moe(tmp_path, 1, quantize="stored")
-    assert_holds(load_moe(tmp_path, 1, quantize=False)[1], decoded)
+    config, arrays = load_moe(tmp_path, 1, mesh=make_mesh("cpu", (8,), ("ep",)))
+    assert not config.quantize
+    assert_holds(arrays, decoded)
+
+
+def test_a_stack_of_unlike_formats_comes_as_floats(tmp_path):
+    decoded = save(tmp_path, scheme(**KIMI), family="qwen3_moe")  # which leaves layer 0 in floats
+    config, stack = load_moe(tmp_path, [1, 0])
+    assert not config.quantize
+    assert_holds({key: array[0] for key, array in stack.items()}, decoded)
+    assert_same_bits(stack["up"][1], load_moe(tmp_path, 0)[1]["up"])
+
+
+def test_a_format_that_cannot_take_the_options_comes_as_floats(tmp_path):
+    decoded = save(tmp_path, scheme(**KIMI), family="qwen3_moe")
+    assert load_moe(tmp_path, 1, compute_dtype=jnp.int8)[0].quantize == "int4"
+    config, arrays = load_moe(tmp_path, 1, compute_dtype=jnp.float8_e4m3fn)
+    assert not config.quantize
+    assert_holds(arrays, decoded)
+
+
+@pytest.mark.parametrize("scale_dtype", [tiny.torch.bfloat16, tiny.torch.float32])
+def test_nvfp4_with_wide_scales_keeps_its_global_scale(tmp_path, scale_dtype):
+    nvfp4 = preset("NVFP4")
+    nvfp4.weights.scale_dtype = scale_dtype
+    decoded = save(tmp_path, nvfp4, family="qwen3_moe")
+    scale = tiny.read_tensors(tmp_path)["model.layers.1.mlp.experts.0.up_proj.weight_scale"]
+    assert scale.dtype == scale_dtype
+    for quantize in ("stored", False):
+        assert_holds(load_moe(tmp_path, 1, quantize=quantize)[1], decoded, 2**-7)
+
+
+def test_floats_beside_calibrated_scales_are_the_weights(tmp_path):
+    tiny.build("qwen3_moe").save_pretrained(tmp_path)
+    wanted, scale = load_moe(tmp_path, 1)[1], "model.layers.1.mlp.experts.0.up_proj.weight_scale"
+    tiny.write_tensors(tmp_path, tiny.read_tensors(tmp_path) | {scale: tiny.torch.ones(1) / 9})
+    section = {"quant_method": "compressed-tensors", "quantization_status": "frozen"}
+    tiny.edit_config(tmp_path, lambda config: config.update(quantization_config=section))
+    with pytest.warns(UserWarning, match="does not use.*weight_scale"):
+        jax.tree.map(assert_same_bits, load_moe(tmp_path, 1)[1], wanted)
 
 
 @pytest.mark.parametrize(("name", "message"), [("W3A16", "3 bits"), ("MXFP6A16", "'mxfp6-pack")])
@@ -190,7 +223,7 @@ def test_gpt_oss_as_linear_layers_is_neither_transposed_nor_interleaved(tmp_path
     assert_same_bits(arrays["up_bias"], block.up_bias[...])
 
 
-def test_groups_in_activation_order_are_decoded_but_not_kept(tmp_path):
+def test_groups_in_activation_order_are_decoded_to_floats(tmp_path):
     decoded = save(tmp_path, scheme(**KIMI), family="qwen3_moe")
     stem, tensors = "model.layers.1.mlp.experts.0.up_proj", tiny.read_tensors(tmp_path)
     groups = tiny.torch.arange(tiny.HIDDEN, dtype=tiny.torch.int32) % 8
@@ -198,6 +231,4 @@ def test_groups_in_activation_order_are_decoded_but_not_kept(tmp_path):
     scale = tensors[f"{stem}.weight_scale"].float()
     codes = (decoded[f"{stem}.weight"] / scale.repeat_interleave(32, 1)).round()
     decoded[f"{stem}.weight"] = codes * scale[:, groups]
-    assert_holds(load_moe(tmp_path, 1, quantize=False)[1], decoded)
-    with pytest.raises(ValueError, match=r"no format has room for .*weight_g_idx"):
-        load_moe(tmp_path, 1, quantize="stored")
+    assert_holds(load_moe(tmp_path, 1)[1], decoded)

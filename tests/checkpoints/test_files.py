@@ -59,6 +59,30 @@ def test_a_single_file_wins_over_a_stale_index(original, tmp_path):
     assert_loads(tmp_path, original)
 
 
+@pytest.mark.parametrize("named", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_config_json_may_name_the_weights(original, folder, tmp_path, named):
+    if named.endswith(".json"):
+        (folder / INDEX).rename(folder / named)
+    else:
+        tiny.build("deepseek_v3").save_pretrained(tmp_path)
+        (tmp_path / "model.safetensors").rename(folder / named)
+    tiny.write_tensors(folder, {"stale": tiny.torch.ones(1)})
+    tiny.edit_config(folder, lambda config: config.update(transformers_weights=named))
+    assert_loads(folder, original)
+
+
+@pytest.mark.parametrize(
+    "name", [DOWN, DOWN.replace(".6.", ".0."), "model.layers.1.mlp.gate.weight"]
+)
+def test_a_tensor_in_an_unknown_form_is_not_called_missing(tmp_path, name):
+    tiny.build("deepseek_v3").save_pretrained(tmp_path)
+    tensors, stem = tiny.read_tensors(tmp_path), name.removesuffix(".weight")
+    tensors[f"{stem}.qweight"] = tensors.pop(name).int()
+    tiny.write_tensors(tmp_path, tensors)
+    with pytest.raises(ValueError, match=rf"{stem} in a form that .*{stem}\.qweight \(I32, \["):
+        load_moe(tmp_path, 1)
+
+
 def test_arrays_do_not_change_with_the_file(original, folder):
     _, arrays = load_moe(folder, 1, quantize=False)
     for shard in set(shards(folder).values()):
@@ -95,8 +119,8 @@ port, rank, folder = sys.argv[1:]
 jax.config.update("jax_platforms", "cpu")
 jax.distributed.initialize(f"localhost:{port}", 2, int(rank), initialization_timeout=100)
 with jax.set_mesh(mesh := jax.make_mesh((2,), ("ep",))):
-    load_moe(folder, 1, mesh=mesh, quantize="stored")
-    _, arrays = load_moe(folder, 1, mesh=mesh)
+    load_moe(folder, 1, mesh=mesh)
+    _, arrays = load_moe(folder, 1, mesh=mesh, quantize=True)
 np.save(f"{folder}/scale.npy", arrays["down_scale"].addressable_data(0))
 """
 
@@ -123,7 +147,7 @@ def test_each_process_reads_only_its_own_experts(original, tmp_path):
         list(pool.map(partial(subprocess.run, check=True, timeout=200), commands))
 
     scales = np.concatenate([np.load(tmp_path / str(rank) / "scale.npy") for rank in range(2)])
-    np.testing.assert_array_equal(scales, load_moe(original, 1)[1]["down_scale"])
+    np.testing.assert_array_equal(scales, load_moe(original, 1, quantize=True)[1]["down_scale"])
 
 
 def truncate(size):

@@ -143,7 +143,7 @@ def test_nvfp4_under_the_method_fp8(tmp_path, declared):
     values = export(tmp_path, section, nvfp4, "deepseek_v4")
     (expected,) = (value for name, value in values.items() if ".3.w2" in name)
     assert_down(tmp_path, expected, "nvfp4")
-    requantised = mm.dequantize(experts_of(load_moe(tmp_path, 1)[1]).down)[3]
+    requantised = mm.dequantize(experts_of(load_moe(tmp_path, 1, quantize=True)[1]).down)[3]
     np.testing.assert_allclose(requantised, expected, rtol=2**-4)
 
 
@@ -176,13 +176,11 @@ def test_gpt_oss_stays_transposed_and_interleaved(tmp_path, section, encode):
     assert_tokens_close(block(x), tiny.block_output(model, 1, x), (1e-4, 1e-4))
 
 
-def test_a_factor_on_the_inputs_is_folded_in_but_cannot_be_kept(tmp_path):
+def test_a_factor_on_the_inputs_is_folded_into_floats(tmp_path):
     values, factors = export(tmp_path, declare("W4A16_AWQ", 128), int4), torch.rand(tiny.WIDTH)
     tiny.write_tensors(tmp_path, tiny.read_tensors(tmp_path) | {f"{DOWN}.pre_quant_scale": factors})
-    down = load_moe(tmp_path, 1, quantize=False)[1]["down"][3]
+    down = load_moe(tmp_path, 1)[1]["down"][3]
     np.testing.assert_array_equal(down, values[f"{DOWN}.weight"] * factors)
-    with pytest.raises(ValueError, match=f"no format has room for {DOWN}.pre_quant_scale"):
-        load_moe(tmp_path, 1, quantize="stored")
 
 
 def test_nvfp4_without_its_second_scale_is_refused(tmp_path):
@@ -190,7 +188,7 @@ def test_nvfp4_without_its_second_scale_is_refused(tmp_path):
     tensors = tiny.read_tensors(tmp_path)
     del tensors[f"{DOWN}.weight_scale_2"]
     tiny.write_tensors(tmp_path, tensors)
-    with pytest.raises(ValueError, match=f"{DOWN}.weight_scale is e4m3.* weight_scale_2"):
+    with pytest.raises(ValueError, match=f"{DOWN}.weight_scale is that of NVFP4.* weight_scale_2"):
         load_moe(tmp_path, 1)
 
 

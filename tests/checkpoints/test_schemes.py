@@ -6,8 +6,10 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from support import oracle
 from support import tiny_models as tiny
+from support.blocks import with_trained_adapters
 from support.implementations import make_mesh
 from support.tolerance import assert_same_bits, assert_tokens_close
 
@@ -78,8 +80,8 @@ def fp8_with(suffix, block=(128, 128), store=lambda scale: scale, powers_of_two=
     return encode
 
 
-def loaded(folder, **options):
-    return experts_of(load_moe(folder, 1, **options)[1])
+def loaded(folder, quantize=True):
+    return experts_of(load_moe(folder, 1, quantize=quantize)[1])
 
 
 def as_e8m0(scale):
@@ -118,7 +120,7 @@ def as_e8m0(scale):
 def test_fp8_codes_are_kept_byte_for_byte(tmp_path, scheme, encode):
     # A width of 192 leaves short blocks at the edges.
     tensors, values = save(tmp_path, "deepseek_v3", scheme, encode, moe_intermediate_size=192)
-    _, arrays = load_moe(tmp_path, 1)
+    _, arrays = load_moe(tmp_path, 1, quantize=True)
     for prefix, module, index in [("", "experts.3", 3), ("shared_", "shared_experts", 0)]:
         for part in ("gate", "up", "down"):
             name = f"model.layers.1.mlp.{module}.{part}_proj.weight"
@@ -185,6 +187,24 @@ def test_a_block_that_gate_and_up_share_is_kept_in_halves(tmp_path):
     assert_tokens_close(block(x), MoE.from_pretrained(tmp_path, 1, quantize=False)(x), (1e-5, 1e-5))
 
 
+def test_a_quantised_block_is_saved_as_it_is_stored_or_not_at_all(tmp_path):
+    source, copy = tmp_path / "source", tmp_path / "copy"
+    save(source, "qwen3_moe", BLOCK_FP8, fp8_with(".weight_scale_inv"))
+    before = (source / "model.safetensors").read_bytes()
+    MoE.from_pretrained(source, 1).save_pretrained(source, source, 1)
+    assert (source / "model.safetensors").read_bytes() == before
+
+    block = with_trained_adapters(MoE.from_pretrained(source, 1, lora_rank=2))
+    block.router[...] *= 1.1
+    trained = MoE.from_pretrained(source, 1, quantize=False)
+    trained.down[...] *= 1.1
+    for other in (block, trained, MoE.from_pretrained(source, 1, quantize="int4")):
+        with pytest.raises(ValueError, match="is quantised, and only floats are written"):
+            other.save_pretrained(copy, source, 1)
+    block.save_pretrained(copy, source, 1, merge=False)
+    jax.tree.map(assert_same_bits, nnx.state(MoE.from_pretrained(copy, 1)), nnx.state(block))
+
+
 def test_floats_are_stored_as_floats(tmp_path):
     tiny.build("deepseek_v3").save_pretrained(tmp_path)
     stored, floats = (load_moe(tmp_path, 1, quantize=quantize) for quantize in ("stored", False))
@@ -233,12 +253,12 @@ def test_float_weights_share_the_dtype_that_the_config_names(tmp_path):
 
 def test_unused_tensors_are_named_except_activation_scales(tmp_path):
     tiny.build("qwen3_moe").save_pretrained(tmp_path)
-    extra = ["model.layers.1.mlp.gate.bias_vl", f"{GATE}.weight_scale", f"{GATE}.input_scale"]
+    extra = ["model.layers.1.mlp.gate.bias_vl", f"{GATE}.bias", f"{GATE}.input_scale"]
     tiny.write_tensors(tmp_path, tiny.read_tensors(tmp_path) | {n: torch.ones(1) for n in extra})
     with pytest.warns(UserWarning, match="does not use") as caught:
         loaded(tmp_path)
     named = str(caught.pop(UserWarning).message).split(": ")[-1].split(", ")
-    assert sorted(named) == [f"{GATE}.weight_scale".replace("3", "*"), extra[0]]
+    assert sorted(named) == [f"{GATE}.bias".replace("3", "*"), extra[0]]
 
 
 def fp4_with(values_suffix, scale_suffix, dtype=torch.uint8, span=14):
@@ -352,8 +372,20 @@ def test_another_format_is_quantised_from_the_values(tmp_path, format, encode):
             lambda t: t.update({f"{GATE}.weight": t[f"{GATE}.weight"].view(torch.int32)}),
             rf"{GATE}.weight is stored as int32",
         ),
+        (
+            lambda t: t.update({f"{GATE}.weight": t[f"{GATE}.weight"].bfloat16()}),
+            rf"{GATE}.weight_scale_inv, which has no place",
+        ),
+        (
+            lambda t: t.update({f"{GATE}.weight_scale": torch.ones(1)}),
+            rf"{GATE}.weight_scale, which has no place",
+        ),
+        (
+            lambda t: t.update({f"{GATE}.weight_offset": torch.ones(1)}),
+            rf"{GATE}.weight_offset, which has no place",
+        ),
     ],
-    ids=["no scale", "transposed scale", "int8", "int32"],
+    ids=["no scale", "transposed scale", "int8", "int32", "codes as floats", "two scales", "more"],
 )
 def test_a_wrong_tensor_is_named(tmp_path, change, message):
     tensors, _ = save(tmp_path, "qwen3_moe", BLOCK_FP8, fp8_with(".weight_scale_inv"))

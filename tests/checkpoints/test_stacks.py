@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -62,6 +63,26 @@ def test_the_caller_may_seed_new_adapters(folder):
     assert not np.array_equal(load_moe(folder, 0, lora_rank=2)[1]["up_lora_a"], seeded)
 
 
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_layers_in_unlike_floats_share_the_widest(tmp_path, dtype):
+    tiny.build("mixtral").save_pretrained(tmp_path)
+    tensors = tiny.read_tensors(tmp_path)
+    tiny.write_tensors(tmp_path, {n: t.bfloat16() if ".0." in n else t for n, t in tensors.items()})
+    _, stack = load_moe(tmp_path, range(2), dtype=dtype)
+    assert (stack["router"].dtype, stack["up"].dtype) == (jnp.float32, dtype or jnp.float32)
+    for layer in range(2):
+        for key, array in load_moe(tmp_path, layer, dtype=dtype)[1].items():
+            np.testing.assert_array_equal(stack[key][layer], array)
+
+
+def test_trainable_floats_under_a_compute_dtype_are_float32(tmp_path):
+    tiny.build.__wrapped__("mixtral").bfloat16().save_pretrained(tmp_path)
+    narrow = {"quantize": False, "compute_dtype": jnp.float8_e4m3fn}
+    assert load_moe(tmp_path, 0, **narrow)[1]["up"].dtype == jnp.float32
+    assert load_moe(tmp_path, 0, **narrow, param_dtype=jnp.bfloat16)[1]["up"].dtype == jnp.bfloat16
+    assert load_moe(tmp_path, 0)[1]["up"].dtype == jnp.bfloat16
+
+
 def test_layers_that_differ_are_refused_by_name(tmp_path):
     tiny.build("deepseek_v4").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"layers 0 and 1 .* hash_vocab_size is 64 and None"):
@@ -89,9 +110,9 @@ from jax_megamoe.checkpoints import load_moe
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-load_moe(sys.argv[1], [0])  # which shows what compiling and one layer take
+load_moe(sys.argv[1], [0], quantize=True)  # which shows what compiling and one layer take
 before = peak()
-_, stack = load_moe(sys.argv[1], range(24))
+_, stack = load_moe(sys.argv[1], range(24), quantize=True)
 print(peak() - before, sum(array.nbytes for array in stack.values()))
 """
 

@@ -157,7 +157,10 @@ def test_tuned_adapters_teach_a_tiny_model_its_text(folder, tmp_path, monkeypatc
     before, after = held_out_losses("--model", folder, "--text", text, "--output", tmp_path, *short)
     assert after < 0.7 * before
     run_here(monkeypatch, "DEF", "--model", folder, "--max-tokens", 4, "--adapters", tmp_path)
-    assert "G H D E" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "G H D E" in printed
+    assert f"experts in {flags[-1] if flags else 'fp8'}, rows in bf16" in printed
+    assert "holds earlier results" in run("finetune.py", "--output", tmp_path).stderr
 
 
 @pytest.mark.long
@@ -171,7 +174,7 @@ def test_tuned_adapters_lower_the_real_models_loss(checkpoint, tmp_path):
 @pytest.mark.long
 def test_distilling_lowers_the_loss_of_a_tiny_layer(folder):
     options = ("--layer", 0, "--steps", 8, "--batch", 32, "--devices", 2, "--learning-rate", 1e-4)
-    losses = re.findall(r"loss ([\d.]+)", output("finetune.py", "--model", folder, *options))
+    losses = re.findall(r"loss ([\d.]+)", output("distill.py", "--model", folder, *options))
     assert float(losses[7]) < 0.95 * float(losses[0])  # the eighth step has the first one's batch
 
 

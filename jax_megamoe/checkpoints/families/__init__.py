@@ -3,6 +3,7 @@
 from jax_megamoe.checkpoints.families.catalogue import FAMILIES, LEFT_OUT
 from jax_megamoe.checkpoints.families.family import Family
 from jax_megamoe.checkpoints.families.lookup import find_family, register_family
+from jax_megamoe.checkpoints.families.names import Modules
 from jax_megamoe.checkpoints.families.settings import Derived, Key, ModelConfig
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Family",
     "Key",
     "ModelConfig",
+    "Modules",
     "find_family",
     "register_family",
 ]

@@ -6,6 +6,7 @@ from jax_megamoe import SiTU
 from jax_megamoe.checkpoints.families import activations, names
 from jax_megamoe.checkpoints.families.claims import SCORES
 from jax_megamoe.checkpoints.families.family import Family
+from jax_megamoe.checkpoints.families.names import Modules
 from jax_megamoe.checkpoints.families.settings import Derived, Key
 from jax_megamoe.checkpoints.families.templates import (
     DEEPSEEK_V3,
@@ -45,11 +46,13 @@ def _add(model_types: str, family: Family, **defaults: Any) -> Family:
 # Softmax routers
 
 _add("mixtral minimax", MIXTRAL)
-_add("jamba", MIXTRAL.but(renormalize=False))
+_add("jamba", MIXTRAL.but(renormalize=False, modules=Modules("feed_forward.")))
 _add("olmoe flex_olmo", MIXTRAL.but(renormalize=RENORMALIZE), norm_topk_prob=False)
 _add("hunyuan_v1_moe", MIXTRAL.but(shared_intermediate=WIDTH))
 _add("qwen3_moe", QWEN3, norm_topk_prob=False)
-_add("qwen3_omni_moe mellum", QWEN3)
+_add("mellum", QWEN3)
+_THINKER = Modules(inner_layers="thinker.model.language_model.layers.")
+_add("qwen3_omni_moe", QWEN3.but(modules=_THINKER))
 _add("qwen3_vl_moe", QWEN3.but(renormalize=True, experts=(*names.EXPERTS, stacks(transposed=True))))
 _add("lara_mini", QWEN3.but(shared_intermediate=SHARED_WIDTH))
 _add("qwen2_moe", QWEN2, norm_topk_prob=False)
@@ -63,6 +66,7 @@ _granite = MIXTRAL.but(
     shared_intermediate=Key("shared_intermediate_size", default=0),
     experts=(*names.EXPERTS, _GRANITE_STACKS),
     shared=(fused("../shared_mlp.", "input_linear", "output_linear"),),
+    modules=Modules("block_sparse_moe."),
 )
 _add("granitemoe granitemoeshared granitemoe_swa", _granite)
 _add("granitemoehybrid", _granite, shared_intermediate_size=1024)
@@ -72,11 +76,16 @@ _add(
         activation=glu(function("activation_function")),
         use_output_bias=True,
         experts=(_GRANITE_STACKS,),
+        modules=Modules(parameters=fused("", "input_linear.weight", "output_linear.weight")),
     ),
 )
 
 _openai = MIXTRAL.but(activation=OFFSET_SWIGLU, use_bias=True, use_router_bias=True)
-_add("gpt_oss", _openai.but(experts=(*PER_EXPERT, stacks(transposed=True, interleaved=True))))
+_INTERLEAVED = stacks(transposed=True, interleaved=True)
+_add(
+    "gpt_oss",
+    _openai.but(experts=(*PER_EXPERT, _INTERLEAVED), modules=Modules(parameters=_INTERLEAVED)),
+)
 _add("openai_privacy_filter", _openai.but(experts=(*PER_EXPERT, stacks(transposed=True))))
 
 _add(
@@ -190,8 +199,8 @@ def _gemma_dense_width(width: int, doubled: bool, layers_that_share: int) -> int
     return width
 
 
-_add(
-    "gemma4 diffusion_gemma",
+_gemma = _add(
+    "gemma4",
     MIXTRAL.but(
         intermediate=Key("moe_intermediate_size", "expert_intermediate_size"),
         activation=glu(function("hidden_activation", "gelu_pytorch_tanh")),
@@ -208,8 +217,10 @@ _add(
         blocks=("",),
         tensors={f"{place}_norm": (f"{name}.weight",) for place, name in _GEMMA_NORMS.items()},
         shared=linears("mlp."),
+        modules=Modules(""),
     ),
 )
+_add("diffusion_gemma", _gemma.but(modules=Modules("", inner_layers="model.decoder.layers.")))
 
 # Sigmoid routers
 
@@ -332,6 +343,7 @@ _add(
         renormalize=RENORMALIZE,
         scale=SCALE,
         use_choice_bias=Key("use_expert_bias", default=True),
+        modules=Modules("feed_forward."),
     ),
 )
 _flint = _add("flint", QWEN3.but(score="sigmoid", shared_intermediate=SHARED_WIDTH))
@@ -349,6 +361,7 @@ _add(
         weigh_inputs=True,
         shared_intermediate=WIDTH,
         experts=(*PER_EXPERT, stacks(transposed=True)),
+        modules=Modules("feed_forward.", swapped=True, inner_layers="language_model.model.layers."),
     ),
 )
 
@@ -367,6 +380,7 @@ _add(
             separate("experts.", None, "up_proj", "down_proj", stacked=True),
         ),
         shared=(separate("shared_experts.", None, "up_proj", "down_proj"),),
+        modules=Modules("mixer."),
     ),
 )
 

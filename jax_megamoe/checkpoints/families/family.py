@@ -11,7 +11,7 @@ from jax_megamoe.checkpoints.layouts import Layout
 from jax_megamoe.layers.moe import MoEConfig
 
 _OPTIONS = [option.name for option in fields(MoEConfig)]
-_NAMES = ("layers", "blocks", "tensors", "experts", "shared")
+_NAMES = ("layers", "blocks", "tensors", "experts", "shared", "modules")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Family:
         blocks: what the block may be called in its layer.
         tensors: for each entry of the state but the experts', its spellings in the block.
         experts, shared: the layouts that the routed and the shared experts may be stored in.
+        modules: what transformers calls the routed experts, and so PEFT their adapters.
     """
 
     options: Mapping[str, Any]
@@ -34,6 +35,7 @@ class Family:
     tensors: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: names.TENSORS)
     experts: tuple[Layout, ...] = names.EXPERTS
     shared: tuple[Layout, ...] = names.SHARED
+    modules: names.Modules = field(default_factory=names.Modules)
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.options if name not in _OPTIONS]:

@@ -5,7 +5,9 @@ under its publisher's names or its own. A full name is one of `LAYERS`, the laye
 `BLOCKS`, and a name in the block. One that starts with "../" lies beside the block, in the layer.
 """
 
-from jax_megamoe.checkpoints.layouts import PER_EXPERT, fused, linears, stacks
+from dataclasses import dataclass, field
+
+from jax_megamoe.checkpoints.layouts import PER_EXPERT, Layout, fused, linears, stacks
 
 LAYERS = (
     *("model.layers.", "layers.", "backbone.layers.", "transformer.blocks.", "blocks."),
@@ -49,3 +51,22 @@ SHARED = (
     *linears("shared_mlp."),
     fused("shared_experts.", "gate_up_proj", "down_proj"),
 )
+
+
+@dataclass(frozen=True)
+class Modules:
+    """What transformers calls the routed experts in memory. PEFT's adapters go by these names.
+
+    Attributes:
+        block: the block's name in its layer.
+        parameters: the stacks of gated experts, in the order in which their module has them.
+        swapped: PEFT takes their outputs for inputs, as they are `[in, out]` and do not say so.
+        layers: what comes before a layer's number in a text model.
+        inner_layers: and in a multimodal one.
+    """
+
+    block: str = "mlp."
+    parameters: Layout = field(default_factory=stacks)
+    swapped: bool = False
+    layers: str = "model.layers."
+    inner_layers: str = "model.language_model.layers."

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jax_megamoe import SwiGLU
 from jax_megamoe.layers.base import LayerConfig, check_compute_dtype, lecun_normal
 from jax_megamoe.layers.mesh import as_entry
+from jax_megamoe.layers.moe.origin import Origin
 from jax_megamoe.layers.moe.splitting import check_splitting
 from jax_megamoe.layers.state import Initializer, Weight, check_sizes
 from jax_megamoe.moe.activations import Activation
@@ -61,9 +62,11 @@ class MoEConfig(LayerConfig):
         norm_eps: of those norms.
         lora_rank: of the adapters on the routed experts' matrices; 0 for none.
         lora_alpha: their update is scaled by `lora_alpha / lora_rank`. None is `lora_rank`.
+        lora_matrices: those of "gate", "up" and "down" that have adapters. None is all.
         tensor_axis: the mesh axis or axes that split every expert's intermediate.
         fsdp_axis: those that split float experts' other side. Each call gathers it.
         num_layers: stacks this many blocks, of which a call's `layer` picks one.
+        origin: the checkpoint that `from_pretrained` read, for the checks of a save.
     """
 
     hidden: int
@@ -107,9 +110,11 @@ class MoEConfig(LayerConfig):
     norm_eps: float = 1e-6
     lora_rank: int = 0
     lora_alpha: float | None = None
+    lora_matrices: tuple[str, ...] | None = None
     tensor_axis: Hashable | None = None
     fsdp_axis: Hashable | None = None
     num_layers: int | None = None
+    origin: Origin = Origin()  # noqa: RUF009
 
     @property
     def tensor_axes(self) -> Axes:
@@ -132,6 +137,12 @@ class MoEConfig(LayerConfig):
     def matrices(self) -> tuple[str, ...]:
         """The names of an expert's matrices."""
         return MATRICES if self.gated else MATRICES[1:]
+
+    @property
+    def adapted(self) -> tuple[str, ...]:
+        """The names of the routed matrices that have adapters."""
+        chosen = (self.lora_matrices or self.matrices) if self.lora_rank else ()
+        return tuple(name for name in self.matrices if name in chosen)
 
     @property
     def lora_scale(self) -> float:
@@ -198,6 +209,13 @@ class MoEConfig(LayerConfig):
                 "lora_alpha must be None, or above 0 beside a lora_rank; "
                 f"got {self.lora_alpha!r} with lora_rank={self.lora_rank}"
             )
+        if (chosen := self.lora_matrices) is not None and not (
+            isinstance(chosen, tuple) and self.adapted and set(chosen) == set(self.adapted)
+        ):
+            raise ValueError(
+                f"lora_matrices must be None, or a tuple of some of {self.matrices} beside a "
+                f"lora_rank; got {chosen!r} with lora_rank={self.lora_rank}"
+            )
         if not self.gated and isinstance(self.activation, SwiGLU):
             raise ValueError("gated=False needs an activation of one argument, such as ReLU2()")
 
@@ -258,7 +276,7 @@ class MoEConfig(LayerConfig):
         count, rank, tensor = self.num_experts, self.lora_rank, as_entry(self.tensor_axes)
         factor = partial(Weight, dtype=jnp.float32, transposed=True, adapter=True)
         weights = []
-        for name in self.matrices if rank else ():
+        for name in self.adapted:
             outputs, inputs = _sides(name, self.intermediate, self.routed_features)
             by_outputs, by_inputs = _sides(name, tensor, None)
             a, b = adapter_keys(name)

@@ -28,7 +28,7 @@ def experts_of(arrays: Mapping[str, Array], prefix: str = "") -> Any:
 def lora_of(config: MoEConfig, arrays: Mapping[str, Array]) -> LoRA | None:
     if not config.lora_rank:
         return None
-    pairs = {name: tuple(arrays[key] for key in adapter_keys(name)) for name in config.matrices}
+    pairs = {name: tuple(arrays[key] for key in adapter_keys(name)) for name in config.adapted}
     return LoRA(**pairs, scale=config.lora_scale)
 
 

@@ -1,0 +1,109 @@
+"""A Hugging Face checkpoint, fetched and read only when a tensor is asked for."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jax_megamoe.checkpoints.files import Files
+from jax_megamoe.checkpoints.shards import Raw, Shard
+
+CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint(Files):
+    """A model in safetensors form, in a folder or on the Hugging Face Hub.
+
+    Example:
+        >>> checkpoint = Checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
+        >>> checkpoint.config["hidden_size"], checkpoint["model.norm.weight"].shape
+        (1024, (1024,))
+    """
+
+    def __init__(self, repo_or_folder: str | os.PathLike, *, revision: str | None = None) -> None:
+        super().__init__(repo_or_folder, CONFIG, revision)
+        self.revision = revision
+        self.config: dict[str, Any] = self.read_json(CONFIG)
+        self._shards: dict[str, Shard] = {}
+        self._read: set[str] = set()
+        listing = self._listing()
+        self.index = listing if listing.endswith(".json") else None
+        self._files = self._list_tensors(listing)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """A read-only view of a tensor. Only the parts that are used are read from disk."""
+        if name not in self:
+            raise ValueError(f"{self.name} has no tensor {name}")
+        self._read.add(name)
+        return self.shard(self._files[name]).tensor(name)
+
+    def names(self, prefix: str = "") -> list[str]:
+        """The tensors whose names start with `prefix`."""
+        return [name for name in self._files if name.startswith(prefix)]
+
+    def was_read(self, name: str) -> bool:
+        return name in self._read
+
+    def file_of(self, name: str) -> str:
+        """The shard that holds a tensor."""
+        return self._files[name]
+
+    def release(self) -> None:
+        """Unmaps the files, so that what was read stops counting as this process's memory."""
+        self._shards.clear()
+
+    def shard(self, filename: str) -> Shard:
+        if filename not in self._shards:
+            self._shards[filename] = Shard(self.path(filename))
+        return self._shards[filename]
+
+    def raw(self, name: str) -> Raw:
+        return self.shard(self._files[name]).raw(name)
+
+    def check_form(self, stem: str) -> None:
+        # For a module whose weight was not found: it may be there under names that we do not know.
+        if names := [
+            name for name in self.names(stem) if re.match(r"\.|_[^.]*$", name[len(stem) :])
+        ]:
+            forms = (f"{n} ({self.raw(n).dtype}, {list(self.raw(n).shape)})" for n in names[:4])
+            raise ValueError(
+                f"{self.name} stores {stem} in a form that cannot be read: {', '.join(forms)}"
+            )
+
+    def _listing(self) -> str:
+        """The file that transformers starts from. An index beside the single file is stale."""
+        if (named := self.config.get("transformers_weights")) is not None:
+            if not str(named).endswith((".safetensors", ".safetensors.index.json")):
+                raise ValueError(
+                    f"{CONFIG} of {self.name} has transformers_weights {named!r}; only safetensors "
+                    "checkpoints can be read"
+                )
+            return self._inside(CONFIG, named)
+        if found := next(filter(self.has_file, (SINGLE_FILE, INDEX)), None):
+            return found
+        raise FileNotFoundError(
+            f"found neither {SINGLE_FILE} nor {INDEX} in {self.name}; "
+            "only safetensors checkpoints can be read"
+        )
+
+    def _list_tensors(self, listing: str) -> dict[str, str]:
+        if self.index is None:
+            return dict.fromkeys(self.shard(listing).names, listing)
+        if not isinstance(files := self.read_json(listing).get("weight_map"), dict):
+            raise ValueError(f"{self.path(listing)} has no weight_map")
+        return files
+
+    def shard_files(self) -> list[str]:
+        return [self._inside(self.index, file) for file in sorted(set(self._files.values()))]
+
+    def _inside(self, listing: str | None, file: str) -> str:
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{listing} of {self.name} names {file}, outside its folder")
+        return file
