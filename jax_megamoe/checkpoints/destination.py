@@ -26,10 +26,18 @@ SAVED = "jax_megamoe.saved"
 
 # A model's weights in any form. Copied along, they would stand beside the tuned ones, untuned.
 _WEIGHTS = (
-    *("model.safetensors*", "model-*.safetensors", "model.*.safetensors*", "consolidated*"),
+    *("model.safetensors*", "model-*.safetensors*", "model.*.safetensors*", "consolidated*"),
     *("pytorch_model*", "tf_model*", "flax_model*", "*.gguf", "*.onnx", "*.onnx_data"),
 )
-_NOT_COPIED = (*_WEIGHTS, *adapters.FILES, ".*", "original/*", "metal/*", "checkpoint-*/*")
+_NOT_COPIED = (
+    *_WEIGHTS,
+    *adapters.FILES,
+    ".*",
+    "optimizer.*",
+    "original/*",
+    "metal/*",
+    "checkpoint-*/*",
+)
 
 
 def writable(folder: str | os.PathLike) -> Path:

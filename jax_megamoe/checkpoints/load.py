@@ -99,6 +99,7 @@ def load_moe(
     )
     configs = [block.describe(**options | {"origin": origin}) for block in blocks]
     for block, config in zip(blocks, configs, strict=True):
+        replace(config, compute_dtype=None).check()  # which may depend on the stored format
         stacking.check_alike(blocks[0], configs[0], block, config)
 
     def load_all(holding: _Holding) -> tuple[MoEConfig, Arrays]:

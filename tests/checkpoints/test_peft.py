@@ -216,6 +216,17 @@ def test_what_is_not_plain_lora_is_refused_by_name(source, tmp_path, config):
         load_moe(source, 1, adapters=tmp_path)
 
 
+def test_stacks_whose_sides_an_older_peft_swapped_load(source, tmp_path):
+    model = tiny.build.__wrapped__("mixtral")
+    experts = [layer.mlp.experts for layer in model.model.layers]
+    for module in experts:  # before 0.19.1, it took these stacks for [E, in, out]
+        module.is_transposed = True
+    randomised(model, target_parameters=BOTH).save_pretrained(tmp_path)
+    for module in experts:
+        module.is_transposed = False
+    assert_agree(MoE.from_pretrained(source, 1, adapters=tmp_path), model, [1])
+
+
 def test_square_matrices_from_an_older_peft_are_refused(tmp_path):
     tiny.build("gpt_oss").save_pretrained(tmp_path)
     model = by_peft(tmp_path, "gpt_oss", target_parameters=BOTH[1:])
