@@ -34,6 +34,8 @@ class Checkpoint(Files):
         self.index = listing if listing.endswith(".json") else None
         self._files = self._list_tensors(listing)
 
+    path = Files.path  # so that the API reference lists it
+
     def __contains__(self, name: str) -> bool:
         return name in self._files
 

@@ -29,15 +29,8 @@ _WEIGHTS = (
     *("model.safetensors*", "model-*.safetensors*", "model.*.safetensors*", "consolidated*"),
     *("pytorch_model*", "tf_model*", "flax_model*", "*.gguf", "*.onnx", "*.onnx_data"),
 )
-_NOT_COPIED = (
-    *_WEIGHTS,
-    *adapters.FILES,
-    ".*",
-    "optimizer.*",
-    "original/*",
-    "metal/*",
-    "checkpoint-*/*",
-)
+_FOLDERS_OF_WEIGHTS = ("original/*", "metal/*", "checkpoint-*/*")
+_NOT_COPIED = (*_WEIGHTS, *_FOLDERS_OF_WEIGHTS, *adapters.FILES, ".*", "optimizer.*")
 
 
 def writable(folder: str | os.PathLike) -> Path:
@@ -78,9 +71,8 @@ def check_is_copy(
 
     The tensors in `own`, and these `keys` of config.json, are about to be written.
     """
-    if odd := [
-        k for k in differing_keys(held.config, source.config) if k.split(".")[-1] not in keys
-    ]:
+    different = differing_keys(held.config, source.config)
+    if odd := [key for key in different if key.split(".")[-1] not in keys]:
         raise _holds_another(held.folder, source, f"their {CONFIG} differ in {odd[0]}")
     if odd := sorted(set(held.names()) ^ set(source.names())):
         raise _holds_another(held.folder, source, f"only one of them has {odd[0]}")
@@ -160,12 +152,8 @@ def copy_companions(transaction: Transaction, source: Checkpoint) -> None:
 
 def _is_companion(folder: Path, source: Checkpoint, target: Path) -> bool:
     """A folder within a model's is not, if it is hidden or holds another copy of that model."""
-    real = folder.resolve()
-    if (
-        folder.name.startswith(".")
-        or real == target
-        or folder.parent.resolve().is_relative_to(real)
-    ):
+    loops = folder.parent.resolve().is_relative_to(real := folder.resolve())
+    if folder.name.startswith(".") or real == target or loops:
         return False
     try:
         model_type = json.loads((folder / CONFIG).read_bytes())["model_type"]

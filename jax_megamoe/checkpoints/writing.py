@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -201,7 +201,12 @@ class Save:
                 "another folder, or give this one as source"
             )
 
-    def _write_adapters(self, tuned: Any, old: adapters.Saved | None, beside: str | None) -> None:
+    def _write_adapters(
+        self,
+        tuned: Mapping[int, LayerAdapters | None],
+        old: adapters.Saved | None,
+        beside: str | None,
+    ) -> None:
         """They name the model that they lie `beside`, or else the source."""
         name, commit = (beside, None) if beside else (self.source.location, self.source.commit)
         base = {"base_model_name_or_path": name, "revision": commit}

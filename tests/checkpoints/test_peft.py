@@ -34,6 +34,8 @@ BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 QUICK = ("gpt_oss", "jetmoe", "llama4", "nemotron_h")
 # DBRX keeps all its experts in one matrix, on which PEFT has no adapter for each.
 TYPES = [n for n in every_model.model_types() if n.replace("-", "_") not in (*LEFT_OUT, "dbrx")]
+# PEFT renames their tensors once too often as it loads them, even from a file of its own.
+MISNAMED = ("deepseek_ocr2", "mistral_large4", "unlimited_ocr")
 RELEASED = pathlib.Path(__file__).with_name("version_2")
 
 
@@ -73,7 +75,7 @@ def assert_agree(block, model, layers):
     "model_type", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in TYPES]
 )
 def test_every_model_types_adapters_go_both_ways(model_type, tmp_path):
-    model = TinyModel(model_type)
+    model = TinyModel(model_type, zero_expert_num=8)  # or LongCat chooses only identity experts
     x = np.random.default_rng(0).standard_normal((2, 8, every_model.HIDDEN), np.float32)
     ids, source = np.zeros((2, 8), int), model.save(tmp_path / "model")
     block = with_trained_adapters(
@@ -83,8 +85,12 @@ def test_every_model_types_adapters_go_both_ways(model_type, tmp_path):
     assert not np.allclose(block(x, ids), model.block_output(x, ids), atol=1e-3)
 
     wrapped = peft.get_peft_model(model.model, peft.PeftConfig.from_pretrained(tmp_path / "ours"))
-    result = peft.set_peft_model_state_dict(wrapped, peft.load_peft_weights(tmp_path / "ours"))
-    assert not result.unexpected_keys
+    ours, own = peft.load_peft_weights(tmp_path / "ours"), peft.get_peft_model_state_dict(wrapped)
+    assert set(ours) == set(own)
+    result = peft.set_peft_model_state_dict(wrapped, dict(ours))
+    assert bool(result.unexpected_keys) == (model_type in MISNAMED)
+    for name in own if model_type in MISNAMED else ():
+        own[name].copy_(ours[name])
     wrapped.requires_grad_(False)
     assert_tokens_close(block(x, ids), model.block_output(x, ids), FLOAT32)
 
