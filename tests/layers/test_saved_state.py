@@ -1,5 +1,7 @@
 """The layout of the layers' state. Users' checkpoints depend on it: only ever add to it."""
 
+import ast
+import collections
 import pathlib
 
 import jax
@@ -137,11 +139,22 @@ def test_version_2_names_the_format(format):
     }
 
 
-@pytest.mark.parametrize("name", ["moe_float", "moe_fp8", "linear_float", "linear_fp8"])
-def test_state_that_the_first_release_wrote_gives_the_result_that_it_gave(name):
-    path = pathlib.Path(__file__).parent / "version_1" / f"{name}.msgpack"
+RELEASED = sorted(pathlib.Path(__file__).parent.glob("version_*/*.msgpack"))
+
+
+def test_the_state_of_each_release_is_there():
+    assert collections.Counter(path.parent.name for path in RELEASED) == {
+        "version_1": 4,
+        "version_2": 9,
+    }
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_state_that_a_release_wrote_gives_the_result_that_it_gave(path):
     saved = serialization.msgpack_restore(path.read_bytes())
     kind, options, variables = saved["kind"], saved["options"], saved["variables"]
+    options = ast.literal_eval(options) if isinstance(options, str) else options
+    options |= {} if options.get("gated", True) else {"activation": jax_megamoe.ReLU2()}
     y = getattr(linen, kind)(**options).apply(variables, **saved["inputs"])
     assert_tokens_close(y, saved["y"], (1e-5, 1e-5))
 
