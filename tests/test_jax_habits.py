@@ -109,6 +109,17 @@ def test_a_workspace_that_is_dropped_unclosed_warns():
         gc.collect()
 
 
+def test_a_program_may_end_with_a_workspace_open():
+    program = """
+import jax_megamoe as mm, jax
+mesh = jax.make_mesh((1,), ("r",))
+jax.kept_to_the_end = mm.PeerWorkspace.for_matmul(mesh, "r", max_rows=8, columns=16)
+"""
+    command, environment = [sys.executable, "-c", program], os.environ | {"JAX_PLATFORMS": "cpu"}
+    run = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert run.returncode == 0 and "Traceback" not in run.stderr
+
+
 def test_an_exported_layer_runs_in_a_new_process(tmp_path):
     build = """
 import numpy as np

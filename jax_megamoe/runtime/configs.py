@@ -18,10 +18,6 @@ class Config(NamedTuple):
     only_by_name: bool = False
 
 
-# Configs that are gone, and those that now give their bits.
-_SUCCESSORS = {"large_3_stages": "large"}
-
-
 def names(implementation: str, op: str) -> list[str]:
     """Of all the configs of an op's Hopper kernel. Each format has some of them."""
     return list(dict.fromkeys(fields["name"] for fields in native.load(implementation).configs[op]))
@@ -31,7 +27,6 @@ def choose(op: str, configs: Sequence[Config], name: str, cost: Callable[[Config
     """The config called `name`, or for "auto" the cheapest. Of equals, the last."""
     if name == "auto":
         return min((config for config in reversed(configs) if not config.only_by_name), key=cost)
-    name = _SUCCESSORS.get(name, name)
     by_name = {config.name: config for config in configs}
     if name not in by_name:
         raise ValueError(

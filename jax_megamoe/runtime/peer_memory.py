@@ -11,6 +11,7 @@ import pickle
 import socket
 import threading
 import warnings
+import weakref
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -44,6 +45,11 @@ class PeerMemory:
     spans_processes: bool = False
     closed: bool = False
 
+    def __post_init__(self) -> None:
+        # A compiled program may still use the memory, and holds no reference to this.
+        self._warning = weakref.finalize(self, _warn_if_it_holds_memory, self.module)
+        self._warning.atexit = False
+
     def refusal(self) -> str | None:
         """Why no kernel can use this memory, or `None` if one can."""
         return self.why_absent and f"its workspace has no peer memory, as {self.why_absent}"
@@ -59,12 +65,13 @@ class PeerMemory:
                 multihost_utils.sync_global_devices("close a workspace")
             self.module.free_workspace(self.id)
         self.closed = True
+        self._warning.detach()
 
-    def __del__(self) -> None:
-        # A compiled program may still use the memory, and holds no reference to this.
-        if self.module and not self.closed:
-            message = "a PeerWorkspace was dropped without close(), and keeps its memory"
-            warnings.warn(message, ResourceWarning, stacklevel=1)
+
+def _warn_if_it_holds_memory(module: ModuleType | None) -> None:
+    if module:
+        message = "a PeerWorkspace was dropped without close(), and keeps its memory"
+        warnings.warn(message, ResourceWarning, stacklevel=1)
 
 
 _creating = threading.Lock()

@@ -3,10 +3,15 @@
 import contextlib
 import contextvars
 import dataclasses
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
 __all__ = ["Tuning", "tuned"]
+
+_ROUTINGS = ("auto", "unsorted", "sorted", "sorted_together")
+_RANGES = {"band": (0, 31), "lead": (-1, 31), "scratch_budget": (0, 63), "window": (0, 31)}
+"""The least value of each number, and the bits that it has."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,18 @@ class Tuning:
     scratch_budget: int = 3 << 30
     window: int = 0
     routing: str = "auto"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.variant, str):
+            raise ValueError(f"variant must be a config's name; got {self.variant!r}")
+        if self.routing not in _ROUTINGS:
+            raise ValueError(f"routing must be one of {_ROUTINGS}; got {self.routing!r}")
+        for name, (least, bits) in _RANGES.items():
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**bits:
+                raise ValueError(
+                    f"{name} must be an int from {least} to 2^{bits} - 1; got {value!r}"
+                )
 
 
 DEFAULT = Tuning()

@@ -39,10 +39,9 @@ def for_call(call: "KernelCall") -> Tuning:
         if any(found.values()):
             _warn("its choice for this call is from another version of jax_megamoe")
         return DEFAULT
-    types = {name: type(value) for name, value in dataclasses.asdict(DEFAULT).items()}
-    is_well_formed = all(types.get(name) is type(value) for name, value in fields.items())
-    if is_well_formed and call.takes(Tuning(**fields)):
-        return Tuning(**fields)
+    with contextlib.suppress(TypeError, ValueError):  # An unknown field, or a bad value.
+        if call.takes(tuning := Tuning(**fields)):
+            return tuning
     _warn(f"the {call.op} kernel does not take its choice, {fields}")
     return DEFAULT
 
@@ -92,7 +91,7 @@ def _read() -> dict[str, Any]:
         versions = json.loads(path().read_bytes())
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         _warn(f"it cannot be read: {error}")
         return {}
     if _is_nested(versions, depth=4):

@@ -89,10 +89,6 @@ def test_tiles_are_narrow_while_wide_ones_would_leave_sms_idle(tokens, variant):
     assert planned(case, tokens).attributes["config"] == variant
 
 
-def test_a_config_that_is_gone_still_runs():
-    assert planned(FORMS["fp8"].case(), variant="large_3_stages").attributes["config"] == "large"
-
-
 @pytest.mark.parametrize("implementation", SM90)
 @pytest.mark.parametrize("routing", ["unsorted", "sorted", "sorted_together"])
 @pytest.mark.parametrize(

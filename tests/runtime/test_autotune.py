@@ -75,6 +75,15 @@ def test_the_fastest_is_chosen_printed_and_used_later(prefer, capsys):
         assert lowered_with(product, X, W) == ("large", 0)
 
 
+def test_a_choice_that_won_by_noise_is_not_kept(file, monkeypatch, capsys):
+    gains = iter([1.5])  # Every later measurement finds the candidate slower.
+    monkeypatch.setattr(autotuning, "_speedup", lambda before, after: next(gains, 0.8))
+    monkeypatch.setitem(autotuning._SETTINGS, "matmul", {})
+    assert list(mm.autotune(product, X, W).values()) == [{}]
+    assert "the default stays" in capsys.readouterr().out
+    assert list(json.loads(file.read_text())[__version__]["interpret"].values()) == [{}]
+
+
 def test_the_layer_on_the_real_clock(file, monkeypatch):
     monkeypatch.setattr(autotuning, "_ROUNDS", 1)
     monkeypatch.setitem(autotuning._SETTINGS, "moe", {"routing": ("unsorted", "sorted")})
@@ -125,6 +134,9 @@ def saved(fields, version=__version__):
         (lambda: saved({"variant": "large"}, "0.0.1"), "from another version"),
         (lambda: saved({"variant": "huge"}), "does not take its choice"),
         (lambda: saved({"band": "4"}), "does not take its choice"),
+        (lambda: saved({"band": 2**70}), "does not take its choice"),
+        (lambda: saved({"scratch_budget": -(2**70)}), "does not take its choice"),
+        (lambda: "[" * 10**5, "cannot be read"),
         (lambda: saved({"colour": 1}), "does not take its choice"),
     ],
 )
