@@ -107,7 +107,7 @@ def test_fused_matmul_matches_the_oracle(implementation, form, ranks, rows, scat
 
         def call_of(rank, x, w, bias, residual):
             x, w = (along_k(matrix, rank, ranks) for matrix in (x, w))
-            operands, options = matmul_api.prepare(x, w, True, None, None, implementation)
+            operands, options = matmul_api.prepare(x, w, True, None, implementation)
             residual = share(residual, rank, ranks) if scatters else residual
             fused = {"num_ranks": ranks, "scatter_axis": -2 if scatters else None}
             options = dataclasses.replace(options, workspace=workspace, **fused)
@@ -142,7 +142,7 @@ def test_ranks_that_multiply_different_operands_are_told_so(implementation, dept
 
         def call_of(depth, dtype):
             x, w = jnp.ones((4, depth), dtype), jnp.ones((16, depth), dtype)
-            operands, options = matmul_api.prepare(x, w, True, jnp.float32, None, implementation)
+            operands, options = matmul_api.prepare(x, w, True, jnp.float32, implementation)
             options = dataclasses.replace(options, workspace=workspace, num_ranks=2)
             return matmul_call(implementation, operands, options)
 

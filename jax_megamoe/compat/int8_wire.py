@@ -4,7 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_megamoe.quant.constant import constant
 from jax_megamoe.runtime import axes
+
+_NO_GRADIENT = (
+    "the comm_quant scales round the sum to int8, so the gradient through it would be zero. To "
+    "train, leave them out, or use matmul_all_reduce with compute_dtype and wire_dtype. If no "
+    "gradient is wanted, apply jax.lax.stop_gradient to the arguments."
+)
 
 
 def all_reduce(
@@ -22,4 +29,4 @@ def all_reduce(
 
 
 def _to_int8(x: jax.Array) -> jax.Array:
-    return jnp.clip(jnp.round(x), -128, 127).astype(jnp.int8)
+    return jnp.clip(jnp.round(constant(x, _NO_GRADIENT)), -128, 127).astype(jnp.int8)

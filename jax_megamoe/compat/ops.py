@@ -77,9 +77,9 @@ def npu_mm_all_reduce_base(
     if (extra := checks.term(x3, "x3", (*factors.leading, n))) is not None:
         addend = _plus(addend, extra.reshape(m, n))
 
-    operands, options = api.prepare(x, w, transpose_x2, out_dtype, jnp.float32, implementation)
+    operands, options = api.prepare(x, w, transpose_x2, out_dtype, implementation)
     operands = operands._replace(addend=addend)
-    options = api.summed_over(options, axis_name, workspace)
+    options = api.summed_over(options, axis_name, jnp.float32, workspace)
     if comm_quant_scale_1 is None and comm_quant_scale_2 is None:
         return differentiable_matmul(operands, options).reshape(*factors.leading, n)
     first = _scale("comm_quant_scale_1", comm_quant_scale_1).grid((1, n), (n,))
@@ -144,8 +144,9 @@ def npu_quant_mm_reduce_scatter(
     x, w = _matrices(factors, row_scale, column_scale, group_sizes, None, 0)
     out_dtype = _out_dtype(factors, column_scale, y_dtype)
 
-    operands, options = api.prepare(x, w, transpose_x2, out_dtype, jnp.float32, implementation)
-    options = api.scattered(operands, api.summed_over(options, axis_name, workspace), 0)
+    operands, options = api.prepare(x, w, transpose_x2, out_dtype, implementation)
+    options = api.summed_over(options, axis_name, jnp.float32, workspace)
+    options = api.scattered(operands, options, 0)
     if world_size is not None:
         _require("world_size", world_size, options.num_ranks)
     addend = _bias(bias, factors.sizes[2], None)

@@ -13,10 +13,10 @@ from jax_megamoe.diagnostics.compare import Distance
 from jax_megamoe.matmul import matmul
 from jax_megamoe.moe.api import mega_moe
 from jax_megamoe.moe.experts import Experts
-from jax_megamoe.moe.formats import ROW_BLOCKS
 from jax_megamoe.moe.storage import FP8, FP8_BLOCK
 from jax_megamoe.quant import quantize
 from jax_megamoe.ragged.api import ragged_dot
+from jax_megamoe.runtime.rows import ROW_BLOCKS
 
 _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 320, 256, 4, 2
 

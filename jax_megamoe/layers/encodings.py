@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jax_megamoe.moe.storage import FP8, STORAGES, storage_of
 from jax_megamoe.quant import QArray, blocks, formats
+from jax_megamoe.quant.constant import constant
 from jax_megamoe.quant.nested import NestedQArray
 
 
@@ -122,7 +123,7 @@ def _key_of(table: dict[str, Any], value: Any) -> str | None:
 def _quantize(encoding: Encoding, matrix: Array) -> QArray:
     """Each block's largest magnitude fills the codes. Zero points, if there are any, are 0."""
     tiling = blocks.Tiling(matrix.shape, encoding.block)
-    view = tiling.split(formats.widened(lax.stop_gradient(matrix)))
+    view = tiling.split(formats.widened(constant(matrix)))
     amax = tiling.amax(view)
     if encoding.is_nested:
         exact = formats.scale_for(amax, encoding.qtype, _SCALES["f32"])

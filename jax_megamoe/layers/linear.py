@@ -18,9 +18,9 @@ from jax_megamoe.layers.encodings import encoding_named
 from jax_megamoe.layers.mesh import run_on_ranks, token_axes
 from jax_megamoe.layers.state import Arrays, Weight, check_sizes, fetch
 from jax_megamoe.matmul.api import matmul, matmul_all_reduce, matmul_reduce_scatter
-from jax_megamoe.moe.formats import ROW_BLOCKS
 from jax_megamoe.moe.storage import STORAGES
-from jax_megamoe.quant import QArray, dequantize, quantize
+from jax_megamoe.runtime import tuning
+from jax_megamoe.runtime.rows import ROW_BLOCKS
 
 
 @dataclass(unsafe_hash=True)
@@ -31,7 +31,7 @@ class LinearConfig(LayerConfig):
         use_bias: add a bias, once, after the sum over ranks.
         scatter_axis: None sums by all-reduce. An axis of the tokens sums by reduce-scatter along
             it, for sequence parallelism.
-        wire_dtype: of the partial results between ranks; by default that of the result.
+        wire_dtype: of the partial results between ranks; by default as in the ops.
         preferred_element_type: of the result, where it should differ from `dtype`.
         promote_dtype: as in flax's linear layers; None casts to `dtype`, as flax does by default.
         precision: taken as in flax's linear layers. The product always has the highest.
@@ -78,6 +78,9 @@ class LinearConfig(LayerConfig):
         of_input = ROW_BLOCKS[self.rows][-1] if self.rows in ROW_BLOCKS else None
         return math.lcm(of_kernel or 1, of_input or 1)
 
+    def optional(self) -> dict[str, Any]:
+        return {"use_bias": True}
+
     def weights(self) -> list[Weight]:
         weight = partial(Weight, dtype=self.param_dtype, annotated=True)
         shape, spec = (self.in_features, self.out_features), PartitionSpec(self.split, None)
@@ -105,11 +108,14 @@ def apply_linear(
     shape = (*x.shape[:-1], config.out_features)
     if config.mesh is not None and residual is not None and residual.shape != shape:
         raise ValueError(f"residual has shape {residual.shape}; it needs the result's, {shape}")
-    return _apply(config.without_initializers(), arrays, x, residual)
+    return _apply(config.without_initializers(), tuning.current(), arrays, x, residual)
 
 
-@partial(jax.jit, static_argnums=0)
-def _apply(config: LinearConfig, arrays: Arrays, x: Array, residual: Array | None) -> Array:
+@partial(jax.jit, static_argnums=(0, 1))
+def _apply(
+    config: LinearConfig, settings: tuning.Tuning, arrays: Arrays, x: Array, residual: Array | None
+) -> Array:
+    """The ops read `settings` for themselves. It is here so that a change is traced anew."""
     scatter_axis = None if config.scatter_axis is None else config.scatter_axis % x.ndim
     if (mesh := config.mesh) is None:
         return _apply_on_rank(config, scatter_axis, arrays, x, residual)
@@ -145,33 +151,11 @@ def _apply_on_rank(
         x, _, bias = promote((x, None, bias), dtype=config.dtype or x.dtype)
     else:
         x, kernel, bias = promote((x, kernel, bias), dtype=config.dtype)
-    product = partial(_product, config, scatter_axis, config.preferred_element_type or x.dtype)
-    if (rows := config.rows) is None:
-        return product(x, kernel, bias, residual)
-    if rows in ROW_BLOCKS:
-        return _on_8_bit_rows(product, rows)(x, kernel, bias, residual)
-    kernel = kernel if config.quantize else kernel.astype(rows)
-    return product(x.astype(rows), kernel, bias, residual)
-
-
-def _promote(arrays: tuple, dtype: DTypeLike | None) -> tuple:
-    dtype = dtype or jnp.result_type(*jax.tree.leaves(arrays))
-    return jax.tree.map(lambda array: array.astype(dtype), arrays)
-
-
-def _product(
-    config: LinearConfig,
-    scatter_axis: int | None,
-    dtype: DTypeLike,
-    x: Any,
-    kernel: Any,
-    bias: Array | None,
-    residual: Array | None,
-) -> Array:
     options: dict[str, Any] = dict(
         bias=bias,
         transpose_w=bool(config.quantize),
-        out_dtype=dtype,
+        out_dtype=config.preferred_element_type or x.dtype,
+        compute_dtype=config.rows,
         implementation=config.implementation,
     )
     if not config.axes:
@@ -180,32 +164,13 @@ def _product(
             raise ValueError(
                 f"residual has shape {residual.shape}; it needs the result's, {y.shape}"
             )
-        return y if residual is None else (y + residual).astype(dtype)
+        return y if residual is None else (y + residual).astype(y.dtype)
     options |= dict(residual=residual, wire_dtype=config.wire_dtype, workspace=config.workspace)
     if scatter_axis is None:
         return matmul_all_reduce(x, kernel, config.split, **options)
     return matmul_reduce_scatter(x, kernel, config.split, scatter_axis=scatter_axis, **options)
 
 
-def _on_8_bit_rows(product: Callable[..., Array], rows: np.dtype) -> Callable[..., Array]:
-    """`product` on its input in `rows` and a quantised kernel. Gradients pass through both."""
-
-    def quantized(x: Array, kernel: Array | QArray) -> tuple[QArray, QArray]:
-        kernel = kernel if isinstance(kernel, QArray) else STORAGES["fp8"].quantize(kernel)
-        return quantize(x, rows, ROW_BLOCKS[rows]), kernel
-
-    @jax.custom_vjp
-    def rounded(x: Array, kernel: Array | QArray, *added: Any) -> Array:
-        return product(*quantized(x, kernel), *added)
-
-    def backward(args: tuple, cotangent: Array) -> tuple:
-        x, kernel, *added = args
-        if not isinstance(kernel, QArray):
-            x, kernel = (dequantize(q, x.dtype) for q in quantized(x, kernel))
-            return jax.vjp(product, x, kernel, *added)[1](cotangent)
-        _, pull_back = jax.vjp(lambda x, *added: product(x, kernel, *added), x, *added)
-        by_x, *by_added = pull_back(cotangent)
-        return by_x, None, *by_added
-
-    rounded.defvjp(lambda *args: (rounded(*args), args), backward)
-    return rounded
+def _promote(arrays: tuple, dtype: DTypeLike | None) -> tuple:
+    dtype = dtype or jnp.result_type(*jax.tree.leaves(arrays))
+    return jax.tree.map(lambda array: array.astype(dtype), arrays)

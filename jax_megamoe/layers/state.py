@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_megamoe.layers.encodings import Encoding, encoding_named, find_encoding
 from jax_megamoe.quant import QArray
+from jax_megamoe.runtime.arguments import INT32_MAX
 
 Arrays = dict[str, Array]
 Initializer = Callable[..., Any]
@@ -155,7 +156,8 @@ def formats_of(keys: Iterable[str], name: str) -> list[str | None]:
 def fetch(arrays: Mapping[str, Any], name: str) -> Any:
     """The array or `QArray` of the weight called `name`, or None."""
     for format in filter(None, formats_of(arrays, name)):
-        return encoding_named(format).assemble(*(arrays[key] for key in keys_of(name, format)))
+        leaves = lax.stop_gradient([arrays[key] for key in keys_of(name, format)])
+        return encoding_named(format).assemble(*leaves)
     return arrays.get(name)
 
 
@@ -163,3 +165,5 @@ def check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
             raise ValueError(f"{name} must be a positive int; got {size!r}")
+        if size > INT32_MAX:
+            raise ValueError(f"{name} must be below 2^31; got {size}")

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_megamoe.matmul import checks
 from jax_megamoe.matmul.gradient import differentiable_matmul
 from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape, result_shape
+from jax_megamoe.matmul.rounding import rounded_factors
 from jax_megamoe.quant import QArray, layout
 from jax_megamoe.runtime import arguments, axes, choice, tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace, check_workspace
@@ -24,6 +25,7 @@ def matmul(
     transpose_w: bool = False,
     out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`x @ w + bias` on one device, accumulated in float32 (int32 for int8 by int8).
 
@@ -34,6 +36,8 @@ def matmul(
         transpose_w: Whether `w` is `[n, k]`. Two 8-bit operands are fastest so.
         out_dtype: float16, bfloat16 or float32. By default x's, or bfloat16 for a `QArray`.
         implementation: "cuda", "cpu", "reference" or "interpret"; by default the fastest.
+        compute_dtype: What x and a float w are rounded to inside the call, so that gradients reach
+            them: float16, bfloat16, float32 or float8_e4m3fn; or int8 beside a `QArray` w.
 
     Returns:
         `[..., n]`.
@@ -43,7 +47,7 @@ def matmul(
         >>> mm.matmul(jnp.ones((4, 256), jnp.bfloat16), w).shape
         (4, 64)
     """
-    operands, options = prepare(x, w, transpose_w, out_dtype, None, implementation)
+    operands, options = prepare(x, w, transpose_w, out_dtype, implementation, compute_dtype)
     # On one rank, before the sum is as good as after it, and needs no second pass.
     addend = checks.term(bias, "bias", product_shape(operands, options)[-1:])
     return differentiable_matmul(operands._replace(addend=addend), options)
@@ -61,6 +65,7 @@ def matmul_all_reduce(
     wire_dtype: DTypeLike | None = None,
     workspace: PeerWorkspace | None = None,
     implementation: str | None = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`psum(x @ w, axis_name) + bias + residual`, inside `shard_map`.
 
@@ -70,7 +75,8 @@ def matmul_all_reduce(
         axis_name: The mesh axis, or tuple of them, that k is split over.
         bias: `[n]`, added once, after the sum.
         residual: `[..., n]`, added once, after the sum.
-        wire_dtype: What partial results are rounded to and sent in; by default `out_dtype`.
+        wire_dtype: What partial results are rounded to and sent in. By default it is `out_dtype`,
+            or float32 beside float16, whose range a partial result may leave.
         workspace: From `PeerWorkspace.for_matmul`. With it the kernel sends finished tiles to
             its peers while it computes the next; without it, XLA's collective follows the kernel.
 
@@ -82,8 +88,8 @@ def matmul_all_reduce(
         ...     mesh=mesh, in_specs=(P(None, "tp"), P("tp", None)), out_specs=P(),
         ... )(x, w)
     """
-    operands, options = prepare(x, w, transpose_w, out_dtype, wire_dtype, implementation)
-    options = summed_over(options, axis_name, workspace)
+    operands, options = prepare(x, w, transpose_w, out_dtype, implementation, compute_dtype)
+    options = summed_over(options, axis_name, wire_dtype, workspace)
     return differentiable_matmul(_with_terms(operands, options, bias, residual), options)
 
 
@@ -100,6 +106,7 @@ def matmul_reduce_scatter(
     wire_dtype: DTypeLike | None = None,
     workspace: PeerWorkspace | None = None,
     implementation: str | None = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """As `matmul_all_reduce`, but rank r of R keeps only the r-th of R runs along `scatter_axis`.
 
@@ -111,8 +118,9 @@ def matmul_reduce_scatter(
         ...     mesh=mesh, in_specs=(P(None, "tp"), P("tp", None)), out_specs=P("tp"),
         ... )(x, w)
     """
-    operands, options = prepare(x, w, transpose_w, out_dtype, wire_dtype, implementation)
-    options = scattered(operands, summed_over(options, axis_name, workspace), scatter_axis)
+    operands, options = prepare(x, w, transpose_w, out_dtype, implementation, compute_dtype)
+    options = summed_over(options, axis_name, wire_dtype, workspace)
+    options = scattered(operands, options, scatter_axis)
     return differentiable_matmul(_with_terms(operands, options, bias, residual), options)
 
 
@@ -126,10 +134,12 @@ def all_gather_matmul(
     transpose_w: bool = False,
     out_dtype: DTypeLike | None = None,
     implementation: str | None = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`matmul` of all ranks' `x`, concatenated along `gather_axis`, inside `shard_map`.
 
-    A `QArray` travels quantised, and each rank's rows keep their own scales.
+    x travels in `compute_dtype`. A `QArray` travels quantised, and each rank's rows keep their
+    own scales.
 
     Example:
         >>> y = jax.shard_map(
@@ -140,36 +150,46 @@ def all_gather_matmul(
     names, _ = _bound_axes(axis_name)
     local = checks.matrix(x, "x")
     axis = local.ndim + checks.axis_from_end(gather_axis, "gather_axis", local.ndim)
-    return matmul(
-        _all_gather(local, names, axis),
-        w,
-        bias=bias,
-        transpose_w=transpose_w,
-        out_dtype=out_dtype,
-        implementation=implementation,
-    )
+    gathered = _all_gather(local, names, axis)
+    operands, options = prepare(gathered, w, transpose_w, out_dtype, implementation, compute_dtype)
+    rounded = rounded_factors(operands._replace(x=local), options.compute_dtype)
+    if "x" in rounded:  # Only derivatives then read the floats, so XLA does not gather those.
+        rounded["x"] = _all_gather(rounded["x"], names, axis)
+    addend = checks.term(bias, "bias", product_shape(operands, options)[-1:])
+    return differentiable_matmul(operands._replace(addend=addend), options, rounded)
 
 
 def prepare(
-    x: Any, w: Any, transpose_w: bool, out_dtype: Any, wire_dtype: Any, implementation: str | None
+    x: Any,
+    w: Any,
+    transpose_w: bool,
+    out_dtype: Any,
+    implementation: str | None,
+    compute_dtype: Any = None,
 ) -> tuple[Operands, Options]:
     """A checked call of the plain product."""
     choice.check_name(implementation)
-    x, w = checks.factors(x, w, transpose_w)
+    x, w = checks.factors(x, w, transpose_w, compute_dtype)
     # jax 0.11.2 crashes on compiling a shard_map that uses an operand split along an empty axis.
     x, w = jax.tree.map(lambda leaf: leaf if leaf.size else jnp.zeros_like(leaf), (x, w))
     natural = np.dtype(jnp.bfloat16) if isinstance(x, QArray) else x.dtype
     out = arguments.float_dtype("out_dtype", out_dtype, natural)
-    wire = arguments.float_dtype("wire_dtype", wire_dtype, out)
-    return Operands(x, w), Options(bool(transpose_w), out, wire, implementation, tuning.current())
+    settings = implementation, tuning.current(), checks.compute_dtype(compute_dtype, w)
+    return Operands(x, w), Options(bool(transpose_w), out, out, *settings)
 
 
-def summed_over(options: Options, axis_name: Any, workspace: PeerWorkspace | None) -> Options:
+def summed_over(
+    options: Options, axis_name: Any, wire_dtype: Any, workspace: PeerWorkspace | None
+) -> Options:
     """`options` with an all-reduce."""
     names, num_ranks = _bound_axes(axis_name)
     if workspace is not None:
         check_workspace(workspace, "matmul", names)
-    return dataclasses.replace(options, axes=names, num_ranks=num_ranks, workspace=workspace)
+    natural = arguments.for_partial_sums(options.out_dtype)
+    wire = arguments.float_dtype("wire_dtype", wire_dtype, natural)
+    return dataclasses.replace(
+        options, wire_dtype=wire, axes=names, num_ranks=num_ranks, workspace=workspace
+    )
 
 
 def scattered(operands: Operands, options: Options, scatter_axis: int) -> Options:

@@ -4,16 +4,19 @@ import operator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_megamoe.matmul.operands import Matrix
+from jax_megamoe.quant import QArray
 from jax_megamoe.runtime.arguments import FLOATS, float_array, float_or_quantized
+from jax_megamoe.runtime.rows import FP8, INT8
 
 
 def matrix(value: Any, name: str) -> Matrix:
     return float_or_quantized(name, value, symbolic=True)
 
 
-def factors(x: Any, w: Any, transpose_w: bool) -> tuple[Matrix, Matrix]:
+def factors(x: Any, w: Any, transpose_w: bool, compute_dtype: Any) -> tuple[Matrix, Matrix]:
     """`x` and `w` as float arrays or `QArray`s that can be multiplied."""
     x, w = matrix(x, "x"), matrix(w, "w")
     layout = "[n, k], since transpose_w is set" if transpose_w else "[k, n]"
@@ -24,12 +27,25 @@ def factors(x: Any, w: Any, transpose_w: bool) -> tuple[Matrix, Matrix]:
             f"x has shape {x.shape}, so k is {x.shape[-1]}, but w has shape {w.shape} and is read "
             f"as {layout}. Check transpose_w, and that both are sharded alike along k."
         )
-    if {x.dtype, w.dtype} == set(FLOATS[:2]):
+    if compute_dtype is None and {x.dtype, w.dtype} == set(FLOATS[:2]):
         raise TypeError(
             f"x is {x.dtype} and w is {w.dtype}; neither holds the other's values, so cast both "
-            "to float16, bfloat16 or float32"
+            "to float16, bfloat16 or float32, or pass compute_dtype"
         )
     return x, w
+
+
+def compute_dtype(dtype: Any, w: Matrix) -> np.dtype | None:
+    is_quantized = isinstance(w, QArray)
+    allowed = (*FLOATS, FP8, INT8) if is_quantized else (*FLOATS, FP8)
+    if dtype is None:
+        return None
+    if any(dtype in (each, each.name) for each in allowed):
+        return np.dtype(dtype)
+    raise ValueError(
+        f"compute_dtype must be None or one of {', '.join(map(str, allowed))} for a "
+        f"{'quantised' if is_quantized else 'float'} w; got {getattr(dtype, '__name__', dtype)}"
+    )
 
 
 def term(value: Any, name: str, *shapes: tuple[int, ...]) -> jax.Array | None:

@@ -9,35 +9,46 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jax_megamoe.matmul import primitive, reference
 from jax_megamoe.matmul.operands import Matrix, Operands, Options, product_shape
+from jax_megamoe.matmul.rounding import rounded_factors
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import axes
-from jax_megamoe.runtime.arguments import values
+from jax_megamoe.runtime.arguments import for_partial_sums, promoted, values
+
+Rounded = dict[str, Matrix]
+"""By name, what is multiplied in place of a factor. Derivatives pass straight through to that."""
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def differentiable_matmul(operands: Operands, options: Options) -> jax.Array:
-    return primitive.matmul(operands, options)
+def differentiable_matmul(
+    operands: Operands, options: Options, rounded: Rounded | None = None
+) -> jax.Array:
+    if rounded is None:
+        rounded = rounded_factors(operands, options.compute_dtype)
+    return _matmul(operands, rounded, options)
 
 
-def _jvp(
-    options: Options, primals: tuple[Operands], tangents: tuple[Operands]
-) -> tuple[jax.Array, jax.Array]:
-    (operands,) = primals
-    result = differentiable_matmul(operands, options)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _matmul(operands: Operands, rounded: Any, options: Options) -> jax.Array:
+    return primitive.matmul(operands._replace(**rounded), options)
+
+
+def _jvp(options: Options, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    operands, rounded = primals
+    result = _matmul(operands, rounded, options)
     dots = Operands._make(map(_if_perturbed, tangents[0]))
 
     total = jnp.zeros(result.shape, jnp.float32)
-    for term in (_summed_tangent(operands, dots, options), dots.bias, dots.residual):
+    for term in (_summed_tangent(operands, rounded, dots, options), dots.bias, dots.residual):
         if term is not None:
             total += reference.spread(term, result.shape)
     return result, axes.vary_alike(total, also=axes.varying_axes(result)).astype(result.dtype)
 
 
-differentiable_matmul.defjvp(_jvp, symbolic_zeros=True)
+_matmul.defjvp(_jvp, symbolic_zeros=True)
 
 
 def _if_perturbed(tangent: Any) -> jax.Array | None:
@@ -46,27 +57,50 @@ def _if_perturbed(tangent: Any) -> jax.Array | None:
     return tangent if is_array else None
 
 
-def _summed_tangent(operands: Operands, dots: Operands, options: Options) -> jax.Array | None:
+def _summed_tangent(
+    operands: Operands, rounded: Rounded, dots: Operands, options: Options
+) -> jax.Array | None:
     """The tangent of the sum over ranks of `x @ w + addend`, or None if it is zero."""
+    dtype = _tangent_dtype(operands, rounded, options)
+
+    def factor(name: str) -> jax.Array:
+        given = getattr(operands, name)
+        if name not in rounded:
+            return values(given, dtype)
+        value = values(rounded[name], dtype)
+        return value if isinstance(given, QArray) else _straight_through(value, given)
+
+    dot = functools.partial(reference.dot, transpose_w=options.transpose_w, dtype=dtype)
     terms = []
     if dots.x is not None:
-        terms.append(_product(dots.x, operands.w, options))
+        terms.append(dot(values(dots.x, dtype), factor("w")))
     if dots.w is not None:
-        terms.append(_product(operands.x, dots.w, options))
+        terms.append(dot(factor("x"), values(dots.w, dtype)))
     if dots.addend is not None:
         terms.append(reference.spread(dots.addend, product_shape(operands, options)))
     if not terms:
         return None
     # Not in the wire dtype: that suits activations, and gradients could underflow in it.
     partial = functools.reduce(jnp.add, (term.astype(jnp.float32) for term in terms))
-    return reference.sum_over_ranks(partial.astype(options.out_dtype), options)
+    return reference.sum_over_ranks(partial.astype(for_partial_sums(options.out_dtype)), options)
 
 
-def _product(x: Matrix, w: Matrix, options: Options) -> jax.Array:
-    """`x @ w` in the one dtype that the float operands and the result share, or else float32."""
-    dtypes = {options.out_dtype, *(m.dtype for m in (x, w) if not isinstance(m, QArray))}
-    dtype = dtypes.pop() if len(dtypes) == 1 else jnp.float32
-    if dtype == jnp.float16 and any(isinstance(m, QArray) for m in (x, w)):
-        dtype = jnp.float32  # A code times its scale may lie outside float16's range.
-    x, w = values(x, dtype), values(w, dtype)
-    return reference.dot(x, w, options.transpose_w, dtype)
+def _tangent_dtype(operands: Operands, rounded: Rounded, options: Options) -> np.dtype:
+    """The one dtype that the float factors and the result share, or else float32."""
+    factors = [rounded.get(name, getattr(operands, name)) for name in ("x", "w")]
+    dtype = promoted(options.out_dtype, *(m.dtype for m in factors if not isinstance(m, QArray)))
+    # A code times its scale, or the gradient of a wider master, may lie outside float16's range.
+    if dtype == jnp.float16 and any(m.dtype != dtype for m in (*factors, operands.x, operands.w)):
+        return np.dtype(jnp.float32)
+    return dtype
+
+
+@jax.custom_jvp
+def _straight_through(value: jax.Array, master: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `master`. Only second derivatives see that."""
+    return value
+
+
+@_straight_through.defjvp
+def _straight_through_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return _straight_through(*primals), tangents[1].astype(primals[0].dtype)

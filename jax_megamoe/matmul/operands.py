@@ -34,6 +34,7 @@ class Options:
     wire_dtype: np.dtype
     implementation: str | None
     tuning: Tuning
+    compute_dtype: np.dtype | None = None
     axes: Axes = ()
     num_ranks: int = 1
     scatter_axis: int | None = None  # Negative, so that leading `vmap` axes leave it as it is.
@@ -42,9 +43,8 @@ class Options:
 
     def local(self) -> "Options":
         """The options of this call's product alone, before its collective."""
-        return Options(
-            self.transpose_w, self.wire_dtype, self.wire_dtype, self.implementation, self.tuning
-        )
+        wire, settings = self.wire_dtype, (self.implementation, self.tuning, self.compute_dtype)
+        return Options(self.transpose_w, wire, wire, *settings)
 
 
 def sizes(operands: Operands, options: Options) -> tuple[int, int, int]:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_megamoe.moe import checks, formats, primitive
 from jax_megamoe.moe.activations import Activation, SwiGLU
-from jax_megamoe.moe.callables import checked_activation
+from jax_megamoe.moe.callables import check_splits, checked_activation
 from jax_megamoe.moe.experts import Experts, is_stacked
 from jax_megamoe.moe.formats import Format
 from jax_megamoe.moe.lora import LoRA, checked_lora, of_layer
@@ -21,6 +21,7 @@ from jax_megamoe.moe.storage import FP8
 from jax_megamoe.quant import QArray, dequantize
 from jax_megamoe.runtime import axes as named_axes
 from jax_megamoe.runtime import choice, tuning
+from jax_megamoe.runtime.arguments import for_partial_sums
 from jax_megamoe.runtime.backends import NATIVE
 from jax_megamoe.runtime.workspace import PeerWorkspace, check_workspace
 
@@ -55,7 +56,8 @@ def mega_moe(
         topk_weights: `[..., K]`.
         experts: This rank's experts, float or quantised.
         activation: `SwiGLU`, `GeGLU` or `SiTU`, which the kernels fuse; or any function of
-            `(gate, up)` that treats rows apart. Without a gate, `ReLU2` or a function of `up`.
+            `(gate, up)`, which sees one row at a time. Without a gate, `ReLU2` or a function
+            of `up`.
         shared: Experts that every token passes through, the same on every rank.
         compute_dtype: What tokens and intermediates are rounded to. By default it is e4m3 for
             "fp8" experts, x's dtype for other quantised ones, and x's promoted with the weights'
@@ -65,7 +67,8 @@ def mega_moe(
             is copied, as it would be by slicing.
         axis_name: The mesh axis or axes of the caller's `shard_map` over which the experts are
             sharded. Sharded tokens come back sharded, replicated ones replicated.
-        num_experts: The number of experts on all ranks. Given, it catches a forgotten `axis_name`.
+        num_experts: The number of experts on all ranks. It is checked, and is needed where
+            the experts differ between ranks without being sharded over `axis_name`.
         workspace: Lets the kernel exchange rows with its peers itself, not by XLA's collectives.
         implementation: "cuda", "cpu", "xla", "reference" or "interpret". `None` takes the fastest
             that supports the call.
@@ -95,11 +98,11 @@ def mega_moe(
     compute_dtype = checks.checked_compute_dtype(compute_dtype, experts)
     layer, lora = checks.checked_layer(layer, experts, shared), checked_lora(lora, experts)
     axes = named_axes.as_axes(axis_name)
-    num_ranks = named_axes.count_ranks(axes)
-    checks.check_num_experts(num_experts, experts.num_experts, num_ranks, bool(axes))
     tensor_axes = checks.checked_tensor_axes(
         tensor_axis, axes, tokens, experts=experts, shared=shared
     )
+    checks.check_num_experts(num_experts, experts, axes, tensor_axes)
+    check_splits(activation, named_axes.count_ranks(tensor_axes))
     if workspace is not None:
         check_workspace(workspace, "moe", axes)
 
@@ -134,7 +137,7 @@ def _run(
     operands = operands._replace(tokens=_as_rows(operands.tokens), lora=lora)
     out_dtype = options.out_dtype
     if options.axes or tensor_axes:
-        options = dataclasses.replace(options, out_dtype=formats.for_partial_sums(out_dtype))
+        options = dataclasses.replace(options, out_dtype=for_partial_sums(out_dtype))
     if tensor_axes:
         operands = _as_one_part(operands, tensor_axes)
     if operands.shared is None or shared_format is None:
@@ -159,6 +162,7 @@ def _as_one_part(operands: Operands, tensor_axes: named_axes.Axes) -> Operands:
 
 def _over_ranks(operands: Operands, options: Options) -> jax.Array:
     operands = _for_format(operands, options.format)
+    primitive.check_slots(operands, options)
     choice.check_supported(options.implementation, _refusal(operands, options))
     operands = named_axes.vary_alike(operands, also=named_axes.tracked_axes(options.axes))
     y = primitive.run_moe(operands, options)

@@ -4,12 +4,12 @@ from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_megamoe.moe.routing import LOG_SCORES, Score, as_logits, check_count
+from jax_megamoe.runtime.arguments import as_array, check_countable, saturated
 
 
 def expert_counts(topk_ids: ArrayLike, num_experts: int) -> Array:
@@ -24,6 +24,7 @@ def expert_counts(topk_ids: ArrayLike, num_experts: int) -> Array:
     """
     check_count("num_experts", num_experts)
     bins = _as_bins(topk_ids, num_experts)
+    check_countable("slots", bins.size)
     # With Explicit mesh axes a scatter must be told how to shard its result.
     sharding = jax.typeof(bins).sharding
     replicated = sharding.update(spec=PartitionSpec()) if any(sharding.spec) else None
@@ -75,9 +76,8 @@ def load_balancing_loss(
 
 def _as_bins(topk_ids: ArrayLike, num_experts: int) -> Array:
     """The ids as int32, with `num_experts` in place of each one that is skipped."""
-    # NumPy ids stay in NumPy until they are in range: JAX would keep the low half of an int64.
-    ids = topk_ids if isinstance(topk_ids, Array) else np.asarray(topk_ids)
+    ids = as_array(topk_ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"topk_ids must be an integer array; got {ids.dtype}")
-    valid = (ids >= 0) & (ids <= min(num_experts - 1, jnp.iinfo(ids.dtype).max))
-    return jnp.where(valid, ids.astype(np.int32), num_experts)
+    ids = saturated(ids)
+    return jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts)

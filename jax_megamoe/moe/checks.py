@@ -11,17 +11,20 @@ import numpy as np
 from jax_megamoe.moe import formats
 from jax_megamoe.moe.experts import BIASES, Experts, is_stacked, matrices_of
 from jax_megamoe.moe.operands import Tokens
-from jax_megamoe.moe.storage import FP8, FP8_BLOCK, STORAGES
+from jax_megamoe.moe.storage import STORAGES
 from jax_megamoe.quant import QArray
 from jax_megamoe.quant.blocks import grid_shape
 from jax_megamoe.ragged import xla
 from jax_megamoe.runtime import axes, choice
 from jax_megamoe.runtime.arguments import (
+    as_array,
     float_array,
     float_or_quantized,
     int32_array,
+    saturated,
     with_own_scales,
 )
+from jax_megamoe.runtime.rows import FP8, FP8_BLOCK, ROW_BLOCKS
 
 
 def checked_implementation(implementation: str | None, ragged_dot: Any) -> str | None:
@@ -131,17 +134,29 @@ def index_in_stack(layer: Any, num_layers: int) -> jax.Array:
     """A traced `layer` wraps and clamps as in `dynamic_index_in_dim`."""
     if isinstance(layer, numbers.Integral) and not -num_layers <= int(layer) < num_layers:
         raise ValueError(f"layer must be below the stack's {num_layers} layers, got {layer}")
-    layer = jnp.asarray(layer)
+    layer = as_array(layer)
     if layer.shape != () or not jnp.issubdtype(layer.dtype, jnp.integer):
         raise TypeError(f"layer must be one integer, got {layer.dtype}{list(layer.shape)}")
-    layer = layer.astype(jnp.int32)
+    layer = saturated(layer)
     return jnp.clip(jnp.where(layer < 0, layer + num_layers, layer), 0, num_layers - 1)
 
 
-def check_num_experts(num_experts: int | None, local: int, num_ranks: int, has_axis: bool) -> None:
+def check_num_experts(
+    num_experts: int | None, experts: Experts, expert_axes: axes.Axes, tensor_axes: axes.Axes
+) -> None:
+    """Ids that name no expert are skipped, and that must not hide a forgotten `axis_name`."""
+    local, num_ranks = experts.num_experts, axes.count_ranks(expert_axes)
+    if num_experts is None and not expert_axes:
+        unnamed = sorted(axes.varying_axes(experts.up) - set(tensor_axes), key=str)
+        if differing := [axis for axis in unnamed if axes.count_ranks((axis,)) > 1]:
+            raise ValueError(
+                f"experts differ between the ranks of {differing}, and the call names no such "
+                "axis. If they are sharded over it, pass axis_name or tensor_axis. If each rank "
+                f"has all the experts that its ids name, pass num_experts={local}."
+            )
     if num_experts is None or num_experts == local * num_ranks:
         return
-    if has_axis:
+    if expert_axes:
         raise ValueError(
             f"num_experts is {num_experts}, but {num_ranks} ranks with {local} experts each hold "
             f"{local * num_ranks}: shard the experts' first axis over axis_name"
@@ -198,7 +213,7 @@ def _check_expert_shapes(name: str, fields: dict[str, Any], hidden: int, order: 
 
 
 def _fp8_tokens(x: QArray) -> QArray:
-    block = formats.ROW_BLOCKS[FP8][-x.ndim :]
+    block = ROW_BLOCKS[FP8][-x.ndim :]
     fix = f"use quantize(..., jnp.float8_e4m3fn, {block})"
     if x.dtype != FP8 or x.zero_point is not None:
         got = x.qtype if x.zero_point is None else "a zero point"

@@ -50,6 +50,9 @@ class Experts:
     def quantize(self, format: str = "fp8") -> "Experts":
         """These experts in the layout "out_in", with matrices in `format`. Biases are kept.
 
+        They are constants, and differentiating the floats through this is an error. To train
+        those, pass them to `mega_moe` with `compute_dtype`.
+
         Args:
             format: "fp8", "mxfp4", "int4" or "int8". A matrix that is in it already is kept.
         """
@@ -59,8 +62,7 @@ class Experts:
             matrix = getattr(self, name)
             if (q := as_qarray(matrix)) is None:
                 return storage.quantize(matrix.mT if self.layout == "in_out" else matrix)
-            # The default quantises whatever is still float, and leaves the rest as it is.
-            if self.layout == "out_in" and (format == "fp8" or storage.holds(q)):
+            if self.layout == "out_in" and storage.holds(q):
                 return matrix
             raise TypeError(
                 f"{name} is quantised already, as {q.qtype} in blocks of {q.block_shape[-2:]} and "

@@ -8,14 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_megamoe.moe.experts import Experts, matrices_of
-from jax_megamoe.moe.storage import FP8, INT8, STORAGES, storage_of
-from jax_megamoe.quant import QArray, quantize
+from jax_megamoe.moe.storage import STORAGES, storage_of
 from jax_megamoe.quant.formats import QType
 from jax_megamoe.runtime.arguments import FLOATS, promoted
-from jax_megamoe.runtime.weights import SCALE_BLOCK
-
-ROW_BLOCKS = {FP8: (1, SCALE_BLOCK), INT8: (1, SCALE_BLOCK)}
-"""The channels that share a scale in 8-bit rows."""
+from jax_megamoe.runtime.rows import FP8, INT8, as_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,23 +82,9 @@ def converted(experts: Experts, format: Format) -> Experts:
     return dataclasses.replace(experts, **jax.lax.optimization_barrier(narrow))
 
 
-def for_partial_sums(dtype: np.dtype) -> np.dtype:
-    """A rank's part of a sum may be beyond float16's range, though the sum is not."""
-    return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
-
-
 def narrowed(x: Any, format: Format) -> Any:
     """Tokens in the fewest bytes that a kernel takes, and that give the same result."""
     return x if format.rows in (INT8, jnp.float32) else as_rows(x, format.rows)
-
-
-def as_rows(values: jax.Array | QArray, dtype: np.dtype) -> jax.Array | QArray:
-    """Rounded to `dtype`, with scales if that has 8 bits."""
-    if isinstance(values, QArray):
-        return values
-    return (
-        quantize(values, dtype, ROW_BLOCKS[dtype]) if dtype in ROW_BLOCKS else values.astype(dtype)
-    )
 
 
 def _storage(experts: Experts) -> str | None:

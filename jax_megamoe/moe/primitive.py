@@ -12,7 +12,8 @@ from jax_megamoe.moe.composed.backward import backward
 from jax_megamoe.moe.composed.forward import forward
 from jax_megamoe.moe.operands import Operands, Options, as_computed
 from jax_megamoe.runtime import choice
-from jax_megamoe.runtime.axes import are_mesh_axes
+from jax_megamoe.runtime.arguments import check_countable
+from jax_megamoe.runtime.axes import are_mesh_axes, count_ranks
 from jax_megamoe.runtime.backends import BACKENDS
 from jax_megamoe.runtime.derivatives import Derivative
 from jax_megamoe.runtime.primitive import define_primitive, one_call_each
@@ -41,6 +42,14 @@ def refusal(implementation: str, operands: Operands, options: Options) -> str | 
     except choice.CannotRun as error:
         return error.reason
     return None
+
+
+def check_slots(operands: Operands, options: Options) -> None:
+    """The composed path numbers them in int32."""
+    num_tokens, top_k = operands.tokens.ids.shape
+    widest = max(top_k, operands.shared.num_experts if operands.shared else 0)
+    slots = num_tokens * widest * count_ranks(options.token_axes)
+    check_countable("slots, which are top_k for each token of all ranks and vmap axes", slots)
 
 
 def _result(operands: Operands, options: Options) -> jax.ShapeDtypeStruct:
@@ -89,7 +98,9 @@ def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array
     shape = (size, operands.tokens.ids.shape[-2], operands.tokens.x.shape[-1])
     if size == 0:
         return jnp.zeros(shape, options.out_dtype)
-    return _bind(operands._replace(tokens=tokens), options).reshape(shape)
+    operands = operands._replace(tokens=tokens)
+    check_slots(operands, options)
+    return _bind(operands, options).reshape(shape)
 
 
 _bind = define_primitive(

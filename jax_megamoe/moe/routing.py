@@ -9,10 +9,18 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_megamoe.quant.constant import constant
+from jax_megamoe.runtime.arguments import INT32_MAX
+
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 # Infinite logits are clipped to this, so that differences between them are numbers.
 _LARGEST_LOGIT = 1e30
+
+ONE_CHOICE = (
+    "with top_k=1, renormalize must be given: True makes every weight 1, so that the router gets "
+    "no gradient, and False weighs each expert by its score"
+)
 
 
 def _log_sqrt_softplus(logits: Array) -> Array:
@@ -34,7 +42,7 @@ def route(
     top_k: int,
     *,
     score: Score = "softmax",
-    renormalize: bool = True,
+    renormalize: bool | None = None,
     scale: float = 1.0,
     choice_bias: ArrayLike | None = None,
     num_groups: int = 1,
@@ -48,7 +56,8 @@ def route(
         logits: `[..., E]`, the router's output.
         top_k: experts per token.
         score: how logits become scores: `"softmax"`, `"sigmoid"` or `"sqrt_softplus"`.
-        renormalize: divide the chosen scores by their sum.
+        renormalize: divide the chosen scores by their sum, as is the default. With `top_k=1` that
+            makes the weight a constant, so there a gradient needs this to be given.
         scale: multiplies the weights last.
         choice_bias: `[E]`, added for choosing only. It gets no gradient.
         num_groups: the experts form this many equal runs of ids.
@@ -78,16 +87,20 @@ def route(
         merit = _mask_losing_groups(merit, num_groups, top_groups, group_best)
 
     _, topk_ids = lax.top_k(jnp.where(merit == 0, 0, merit), top_k)  # top_k puts -0.0 below 0.0
+    if renormalize is None:
+        logits, renormalize = constant(logits, ONE_CHOICE) if top_k == 1 else logits, True
     return topk_ids, weigh(logits, topk_ids, score=score, renormalize=renormalize, scale=scale)
 
 
 def weigh(
     logits: ArrayLike, topk_ids: Array, *, score: Score, renormalize: bool, scale: float
 ) -> Array:
-    """The weights `[..., K]` that `route` gives to experts chosen by any means."""
+    """The weights `[..., K]` that `route` gives to experts chosen by any means; 0 for id -1."""
     log_scores = LOG_SCORES[score](as_logits(logits, score))
     chosen = jnp.take_along_axis(log_scores, topk_ids, axis=-1)
-    return (jax.nn.softmax(chosen) if renormalize else jnp.exp(chosen)) * scale
+    chosen = jnp.where(topk_ids < 0, -4 * _LARGEST_LOGIT, chosen)
+    weights = jax.nn.softmax(chosen) if renormalize else jnp.exp(chosen)
+    return jnp.where(topk_ids < 0, 0, weights) * jnp.float32(scale)
 
 
 def sparsemixer(logits: ArrayLike, top_k: int, eps: float) -> tuple[Array, Array]:
@@ -158,6 +171,8 @@ def check_count(name: str, value: int) -> None:
         raise TypeError(f"{name} must be a Python int, static under jit; got {value!r}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1; got {value}")
+    if value > INT32_MAX:
+        raise ValueError(f"{name} must be below 2^31; got {value}")
 
 
 def as_logits(logits: ArrayLike, score: str) -> Array:

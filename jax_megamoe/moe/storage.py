@@ -10,11 +10,8 @@ import numpy as np
 from jax_megamoe.quant import QArray, quantize
 from jax_megamoe.quant.fitted import quantize_fitted
 from jax_megamoe.quant.formats import E8M0
-from jax_megamoe.runtime.weights import MIN_GROUP, SCALE_BLOCK
-
-FP8 = np.dtype(jnp.float8_e4m3fn)
-INT8 = np.dtype(jnp.int8)
-FP8_BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
+from jax_megamoe.runtime.rows import FP8, FP8_BLOCK, INT8
+from jax_megamoe.runtime.weights import MIN_GROUP
 
 
 @dataclasses.dataclass(frozen=True)

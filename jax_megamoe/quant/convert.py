@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_megamoe.quant import blocks, formats
+from jax_megamoe.quant.constant import constant
 from jax_megamoe.quant.foreign import as_qarray
 from jax_megamoe.quant.qarray import QArray, is_quantized, require_whole_blocks
 
@@ -25,7 +26,8 @@ def quantize(
     """Scale each block of `x` so that its largest magnitude fills `qtype`, and round.
 
     A block that holds NaN or infinity gets a scale that is not finite; no other block changes.
-    The result is a constant: no gradient flows back through it.
+    Differentiating `x` through it is an error: apply `stop_gradient` to `x`, or let an op round
+    it with `compute_dtype`.
 
     Args:
         x: A float array of any shape.
@@ -73,7 +75,7 @@ def _quantize(
     x: jax.Array, qtype: formats.QType, block: blocks.Block, scale_dtype: np.dtype
 ) -> QArray:
     tiling = blocks.Tiling(x.shape, block)
-    view = tiling.split(formats.widened(lax.stop_gradient(x)))
+    view = tiling.split(formats.widened(constant(x)))
     scale = formats.scale_for(tiling.amax(view), qtype, scale_dtype)
     spread = tiling.spread(formats.widened(scale))
     scaled = view / spread

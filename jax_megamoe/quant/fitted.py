@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_megamoe.quant import blocks, formats
+from jax_megamoe.quant.constant import constant
 from jax_megamoe.quant.qarray import QArray
 
 
@@ -15,7 +16,7 @@ from jax_megamoe.quant.qarray import QArray
 def quantize_fitted(x: Array, qtype: np.dtype, group: int, scale_dtype: np.dtype) -> QArray:
     """`x` in groups along its last axis."""
     tiling = blocks.Tiling(x.shape, (1, group))
-    view = tiling.split(formats.widened(lax.stop_gradient(x)))
+    view = tiling.split(formats.widened(constant(x)))
     fit = _fit_int4 if qtype == jnp.int4 else _fit_fp4
     codes, scale = fit(view, tiling, scale_dtype)
     return QArray(tiling.merge(codes).astype(qtype), scale.astype(scale_dtype), block=(1, group))

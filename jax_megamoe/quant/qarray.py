@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_megamoe.quant import blocks, formats
 from jax_megamoe.quant.blocks import Block, Shape
+from jax_megamoe.quant.constant import constant
 
 _STATIC = ("block", "qtype", "_remainders")
 
@@ -18,6 +19,8 @@ _STATIC = ("block", "qtype", "_remainders")
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class QArray:
     """A quantised array, whose value is `(qvalue - zero_point) * scale`. A pytree.
+
+    It is a constant. Making one from arrays that are being differentiated is an error.
 
     Args:
         qvalue: The elements: float8_e4m3fn, float8_e5m2, float4_e2m1fn, int8, int4, or bytes
@@ -69,7 +72,7 @@ class QArray:
             )
         block = blocks.canonical_block(() if block is None else block, qvalue.ndim)
         remainders = blocks.remainders(qvalue.shape, block)
-        self._fill((qvalue, scale, zero_point), (block, qtype, remainders))
+        self._fill(constant((qvalue, scale, zero_point)), (block, qtype, remainders))
         _require_grids(self, "")
 
     def _fill(self, leaves: Sequence[Any], static: Sequence[Any]) -> None:
@@ -171,5 +174,16 @@ def _labelled(qvalue: Any, qtype: Any) -> tuple[Any, formats.QType]:
     if qvalue.dtype in (np.uint8, np.int8) and jax.dtypes.itemsize_bits(storage) == 8:
         return qvalue.view(storage), qtype
     if qvalue.dtype == np.int8 and storage == jnp.int4:
-        return qvalue.astype(storage), qtype
+        return _as_int4(qvalue), qtype
     raise TypeError(f"qtype {qtype} contradicts a qvalue of dtype {qvalue.dtype}; pass {storage}")
+
+
+def _as_int4(codes: Any) -> Any:
+    """From one in each int8. A traced code that is out of range cannot raise, and saturates."""
+    within = codes.clip(-8, 7)
+    if not isinstance(within, jax.core.Tracer) and (within != codes).any():
+        raise ValueError(
+            f"qtype int4 takes codes from -8 to 7, one in each int8; got {codes.min()} to "
+            f"{codes.max()}. Unpack pairs of codes first, and subtract 8 from unsigned ones."
+        )
+    return within.astype(jnp.int4)

@@ -62,7 +62,7 @@ def _run(
         rhs = arguments.with_own_scales(rhs)
         lhs = _as_scaled_rows(lhs) if isinstance(lhs, QArray) else lhs
     elif isinstance(lhs, QArray):
-        lhs = dequantize(lhs, rhs.dtype)
+        lhs = dequantize(lhs)
     else:
         lhs = lhs.astype(arguments.promoted(lhs.dtype, rhs.dtype))
     return primitive.dot(Operands(lhs, rhs, sizes), transpose_rhs, dtype, provider)

@@ -90,5 +90,9 @@ def group_bounds(group_sizes: jax.Array, num_rows: int) -> jax.Array:
     return lax.associative_scan(lambda a, b: a + jnp.minimum(b, num_rows - a), sizes)
 
 
-def is_16_bit(rows: jax.Array | QArray) -> bool:
-    return not isinstance(rows, QArray) and rows.dtype.itemsize == 2
+def is_16_bit(operands: Operands) -> bool:
+    """Whether jnp may multiply in lhs's 16 bits. A code times its scale may not fit float16."""
+    lhs = operands.lhs
+    if isinstance(lhs, QArray) or lhs.dtype.itemsize != 2:
+        return False
+    return not (lhs.dtype == jnp.float16 and isinstance(operands.rhs, QArray))

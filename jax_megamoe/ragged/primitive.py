@@ -20,6 +20,7 @@ from jax_megamoe.ragged.operands import (
     result_shape,
 )
 from jax_megamoe.runtime import choice
+from jax_megamoe.runtime.arguments import check_countable, promoted, values
 from jax_megamoe.runtime.derivatives import Derivative
 from jax_megamoe.runtime.primitive import define_primitive, one_call_each
 
@@ -36,6 +37,7 @@ def outer(operands: Operands, out_dtype: Any, provider: Provider) -> jax.Array:
 
 
 def _bind_checked(operands: Operands, options: Options) -> jax.Array:
+    check_countable("rows, vmap axes included", operands.lhs.shape[0])
     if not options.provider.may_fall_back:
         refusal = _refusal(operands._replace(update=None), options)
         choice.check_supported(options.provider.implementation, refusal)
@@ -101,20 +103,21 @@ def _marking_rows(operands: Operands) -> Operands:
 
 
 def _transpose(operands: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:
-    """The products are each other's transposes. They multiply in the dtype of lhs."""
+    """The products are each other's transposes. They multiply in a dtype that holds lhs and dy."""
     lhs, rhs, sizes = operands[:3]
-    dy, provider = dy.astype(lhs.dtype), options.provider.lenient()
+    dtype, provider = promoted(lhs.dtype, dy.dtype), options.provider.lenient()
+    dy = values(dy, dtype)
     dlhs: Any = None
     drhs: Any = None
     if wanted.lhs is True and options.product is Product.OUTER:
-        dlhs = dot(Operands(rhs, dy, sizes), True, lhs.dtype, provider)
+        dlhs = dot(Operands(values(rhs, dtype), dy, sizes), True, lhs.dtype, provider)
     elif wanted.lhs is True:
         dlhs = dot(operands._replace(lhs=dy), options.product is Product.DOT, lhs.dtype, provider)
     elif options.product is Product.OUTER:
-        drhs = dot(Operands(lhs, dy, sizes), False, rhs.dtype, provider)
+        drhs = dot(Operands(values(lhs, dtype), dy, sizes), False, rhs.dtype, provider)
     else:
-        left, right = (lhs, dy) if options.product is Product.DOT else (dy, lhs)
-        drhs = outer(Operands(left, right, sizes), rhs.dtype, provider)
+        sides = (values(lhs, dtype), dy)[:: 1 if options.product is Product.DOT else -1]
+        drhs = outer(Operands(sides[0], sides[1], sizes), rhs.dtype, provider)
     return operands._replace(lhs=dlhs, rhs=drhs)
 
 

@@ -28,7 +28,7 @@ _MIN_TILE_ROWS, _MAX_TILE_ROWS = 4, 512
 
 def multiply(operands: Operands, options: Options, platform: str) -> jax.Array:
     # A CPU multiplies float32 fastest, and an accelerator 16 bits.
-    narrow = platform != "cpu" and is_16_bit(operands.lhs)
+    narrow = platform != "cpu" and is_16_bit(operands)
     dtype = operands.lhs.dtype if narrow else np.dtype(jnp.float32)
     zeros = jnp.zeros(result_shape(operands, options.product), bits.unsigned(options.out_dtype))
     run = _outer if options.product is Product.OUTER else _dot

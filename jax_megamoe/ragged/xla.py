@@ -55,7 +55,7 @@ def is_grouped(operands: Operands, options: Options, platform: str) -> bool:
     least = 9 if options.product is Product.OUTER else 8
     return (
         jaxlib.version.__version_info__ >= (0, 12, 2)
-        and is_16_bit(operands.lhs)
+        and is_16_bit(operands)
         and _result_dtype(operands, options, platform) == operands.lhs.dtype
         and all(least <= float(gpu.compute_capability) < 12 for gpu in choice.cuda_devices())
     )
@@ -63,7 +63,7 @@ def is_grouped(operands: Operands, options: Options, platform: str) -> bool:
 
 def multiply(operands: Operands, options: Options, platform: str) -> jax.Array:
     lhs, rhs, layer = operands.lhs, operands.rhs, operands.layer
-    dtype = np.dtype(jnp.float32) if isinstance(lhs, QArray) else lhs.dtype
+    dtype = lhs.dtype if is_16_bit(operands) else np.dtype(jnp.float32)
     rhs = rhs if layer is None else jax.tree.map(lambda leaf: leaf[layer], rhs)
     lhs, rhs = values(lhs, dtype), values(rhs, dtype)
 
@@ -123,7 +123,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def _result_dtype(operands: Operands, options: Options, platform: str) -> np.dtype:
-    if not is_16_bit(operands.lhs):
+    if not is_16_bit(operands):
         return np.dtype(jnp.float32)
     # cuDNN's kernel has no float32 result.
     provider = options.provider

@@ -20,7 +20,7 @@ from jax_megamoe.runtime.axes import require_unsharded
 
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 
-_INT32_MAX = 2**31 - 1
+INT32_MAX = 2**31 - 1
 
 
 def float_array(name: str, value: Any, otherwise: str = "", *, symbolic: bool = False) -> jax.Array:
@@ -46,15 +46,31 @@ def float_or_quantized(name: str, value: Any, *, symbolic: bool = False) -> Any:
 
 
 def int32_array(name: str, value: Any, hint: str = "") -> jax.Array:
-    """Wider integers are clipped first, so that none wraps around."""
     _require_array(name, value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {value.dtype}{hint}")
-    if value.dtype.itemsize > 4 or value.dtype == np.uint32:
-        value = value.clip(-1 if value.dtype == np.int64 else 0, _INT32_MAX)
-    value = jnp.asarray(value)
+    value = saturated(value)
     require_unsharded(value, name)
-    return value.astype(jnp.int32)
+    return value
+
+
+def saturated(integers: Any) -> jax.Array:
+    """As int32. A wider one is clipped first, in NumPy if it is there, so that none wraps."""
+    info = jnp.iinfo(integers.dtype)
+    if info.max > INT32_MAX:
+        integers = integers.clip(*np.array([max(info.min, -INT32_MAX), INT32_MAX], info.dtype))
+    return jnp.asarray(integers).astype(jnp.int32)
+
+
+def as_array(value: Any) -> Any:
+    """What is not a JAX array yet goes to NumPy, since JAX would keep the low half of an int64."""
+    is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value) if is_jax else np.asarray(value)
+
+
+def check_countable(what: str, count: int) -> None:
+    if not jax.export.is_symbolic_dim(count) and count > INT32_MAX:
+        raise ValueError(f"a call takes at most 2^31 - 1 {what}; got {count}: split it")
 
 
 def has_symbolic_sizes(tree: Any) -> bool:
@@ -78,6 +94,11 @@ def values(array: jax.Array | QArray, dtype: Any) -> jax.Array:
 def promoted(*dtypes: np.dtype) -> np.dtype:
     """As JAX promotes floats, whatever its promotion mode."""
     return dtypes[0] if len(set(dtypes)) == 1 else np.dtype(jnp.float32)
+
+
+def for_partial_sums(dtype: np.dtype) -> np.dtype:
+    """A rank's part of a sum may be beyond float16's range, though the sum is not."""
+    return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
 
 def _require_array(name: str, value: Any, symbolic: bool = False) -> None:

@@ -175,7 +175,7 @@ def test_float32_on_a_gpu_warns_and_takes_the_reference():
 )
 def test_the_handler_checks_a_direct_call(operands, attributes, message):
     case = Case.random("e4m3 in blocks", 2, 256, 16, transpose_w=True)
-    call = kernel.matmul_call("interpret", *api.prepare(case.x, case.w, True, None, None, None))
+    call = kernel.matmul_call("interpret", *api.prepare(case.x, case.w, True, None, None))
     changed = call.operands | operands
     call = dataclasses.replace(call, operands=changed, attributes=call.attributes | attributes)
     with pytest.raises(Exception, match=message):

@@ -377,3 +377,14 @@ def test_many_cotangents_share_each_product_with_adapters_too():
 
     assert "stablehlo.while" not in jacobian(ours).lower(x).as_text()
     assert_matches(jacobian(ours)(x), jacobian(dense_moe)(x), 1e-5)
+
+
+def test_an_activation_sees_no_row_but_one():
+    def by_its_largest(axis, gate, up):
+        return gate * up / jnp.abs(up).max(axis, keepdims=True)
+
+    w = np.random.default_rng(0).standard_normal((3, 2, 64, 64), np.float32)
+    arguments = w[0, 0, :4], np.int32([[0], [1], [-1], [0]]), np.ones((4, 1), np.float32)
+    whole, by_row = (functools.partial(by_its_largest, axis) for axis in (None, -1))
+    y = mm.mega_moe(*arguments, mm.Experts(*w), activation=whole)
+    assert_matches(y, dense_moe(*arguments, mm.Experts(*w), activation=by_row), 1e-5)

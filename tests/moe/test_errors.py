@@ -228,3 +228,24 @@ def test_handlers_protect_memory_when_called_directly(implementation, change, me
     call = change(kernel.moe_call(implementation, operands, options))
     with pytest.raises(Exception, match=f"jax_megamoe: .*{message}"):
         jax.block_until_ready(call.run())
+
+
+def test_a_forgotten_axis_name_is_caught_without_num_experts():
+    def on_ranks(**options):
+        layer = jax.shard_map(
+            lambda *args: mm.mega_moe(*args, **options),
+            mesh=make_mesh("cpu", (2,), ("ep",), jax.sharding.AxisType.Auto),
+            in_specs=jax.P("ep"),
+            out_specs=jax.P("ep"),
+        )
+        return jax.eval_shape(layer, *random_case().args)
+
+    with pytest.raises(ValueError, match=r"differ between the ranks of \['ep'\].*num_experts=4"):
+        on_ranks()
+    assert on_ranks(num_experts=4).shape == on_ranks(axis_name="ep").shape
+
+
+@pytest.mark.parametrize("format", [(), ("fp8",), ("int8",)])
+def test_quantize_never_returns_another_format(format):
+    with pytest.raises(TypeError, match="gate is quantised already, as int4"):
+        jax.eval_shape(lambda: floats().quantize("int4").quantize(*format))

@@ -132,6 +132,18 @@ def test_gradient_matches_finite_differences_and_skips_the_choice_bias(score):
     assert not np.any(by_bias)
 
 
+def test_with_one_choice_a_gradient_needs_renormalize():
+    def weight(logits, **options):
+        return mm.route(logits, 1, **options)[1][0]
+
+    logits = normal(4)
+    assert weight(logits) == 1
+    with pytest.raises(TypeError, match="with top_k=1, renormalize must be given"):
+        jax.grad(weight)(logits)
+    assert not np.any(jax.grad(weight)(logits, renormalize=True))
+    assert np.all(jax.grad(weight)(logits, renormalize=False))
+
+
 def test_no_tokens():
     @jax.jit
     def run(logits):

@@ -144,12 +144,6 @@ def test_sharded_arrays_stay_sharded(axis_type, qtype, block):
     np.testing.assert_array_equal(got, mm.dequantize(mm.quantize(x, qtype, block)))
 
 
-def test_a_quantised_array_is_a_constant():
-    x = normal(2, 32)
-    grad = jax.grad(lambda x: (x * mm.dequantize(mm.quantize(x, nf.E4M3, (1, 32)))).sum())(x)
-    np.testing.assert_array_equal(grad, mm.dequantize(mm.quantize(x, nf.E4M3, (1, 32))))
-
-
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

@@ -113,3 +113,33 @@ def test_empty_operands(m, g, k, n):
 def test_bad_arguments(changes, error, message):
     with pytest.raises(error, match=message):
         mm.ragged_dot(**{"lhs": LHS[0], "rhs": RHS[0], "group_sizes": SIZES[0]} | changes)
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "reference", "xla"])
+@pytest.mark.parametrize(
+    ("dtype", "dy"), [("float16", 1e-8), ("float16", 1e5), ("bfloat16", 1 + 2**-10)]
+)
+def test_a_float32_cotangent_is_not_narrowed(implementation, dtype, dy):
+    # In bfloat16 the two halves of dy would cancel, and in float16 they would vanish or overflow.
+    lhs, rhs = np.full((4096, 8), 2**-14 if dy > 2 else 1, dtype), np.full((1, 8, 8), 1e-3, dtype)
+    signs = np.indices((4096, 8)).sum(0) % 2 if dtype == "bfloat16" else 0
+    dy = np.broadcast_to(np.where(signs, -1, dy), lhs.shape).astype(np.float32)
+    options = {"preferred_element_type": jnp.float32, "implementation": implementation}
+    op = functools.partial(mm.ragged_dot, group_sizes=np.array([4096]), **options)
+    dlhs, drhs = jax.jit(lambda *operands: jax.vjp(op, *operands)[1](dy))(lhs, rhs)
+    assert_matches(drhs[0], lhs.T.astype(float) @ dy, 2**-8)
+    wanted = (dy @ rhs[0].T.astype(float)).astype(dtype)
+    np.testing.assert_allclose(np.float32(dlhs), np.float32(wanted), rtol=2**-7)
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "reference", "xla"])
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_a_quantised_operand_is_not_narrowed_to_the_other_ones_dtype(implementation, size):
+    options = {"preferred_element_type": jnp.float32, "implementation": implementation}
+    op = functools.partial(mm.ragged_dot, group_sizes=SIZES[0], transpose_rhs=True, **options)
+    lhs, rhs = np.tile(LHS[0], 4), np.tile(RHS[0].mT, 4)
+    for side in (0, 1):
+        operands = [lhs.astype(np.float16), rhs.astype(np.float16)]
+        operands[side] = mm.quantize(size * (lhs, rhs)[side], jnp.int8, (1, None))
+        a, b = (mm.dequantize(m) if i == side else np.float32(m) for i, m in enumerate(operands))
+        assert_matches(op(*operands), plain(a, b.mT, SIZES[0]), 1e-5)

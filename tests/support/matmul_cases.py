@@ -168,7 +168,7 @@ class Case:
 
     def variants(self):
         """The names of the Hopper configs that take these operands."""
-        call = api.prepare(self.x, self.w, self.transpose_w, None, None, None)
+        call = api.prepare(self.x, self.w, self.transpose_w, None, None)
         return [config.name for config in kernel.matmul_call("interpret", *call).configs()]
 
     def mesh(self, implementation):

@@ -9,6 +9,7 @@ from jax_megamoe.layers.base import check_input
 from jax_megamoe.layers.moe.config import MoEConfig
 from jax_megamoe.layers.state import Arrays
 from jax_megamoe.moe.checks import index_in_stack
+from jax_megamoe.runtime.arguments import as_array, saturated
 
 
 class Tokens(NamedTuple):
@@ -28,7 +29,7 @@ def checked_tokens(config: MoEConfig, x: Array, token_ids: Any, mask: Any) -> To
             f"this layer is hash-routed, so it needs token_ids of shape {x.shape[:-1]}"
         )
     else:
-        token_ids = _one_for_each("token_ids", token_ids, x, "an integer", "integral")
+        token_ids = saturated(_one_for_each("token_ids", token_ids, x, "an integer", "integral"))
     if mask is not None:
         mask = _one_for_each("mask", mask, x, "a bool or integer", ("bool", "integral")) != 0
     return Tokens(x, token_ids, mask)
@@ -46,7 +47,7 @@ def checked_layer(config: MoEConfig, arrays: Arrays, layer: Any) -> Array | None
 
 
 def _one_for_each(name: str, value: Any, x: Array, described: str, kinds: Any) -> Array:
-    array = jnp.asarray(value)
+    array = as_array(value)
     if not jnp.isdtype(array.dtype, kinds):
         raise TypeError(f"{name} must be {described} array; got {array.dtype}")
     if array.shape != x.shape[:-1]:

@@ -4,9 +4,8 @@ import math
 from typing import TYPE_CHECKING
 
 from jax_megamoe.layers.state import Weight
-from jax_megamoe.moe.formats import ROW_BLOCKS
-from jax_megamoe.moe.storage import FP8
 from jax_megamoe.runtime.axes import as_axes
+from jax_megamoe.runtime.rows import FP8, ROW_BLOCKS
 from jax_megamoe.runtime.weights import SCALE_BLOCK
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.moe import collectives, formats
+from jax_megamoe.moe import collectives
 from jax_megamoe.moe.composed.branch import Branch, activate, branches, weights_of
 from jax_megamoe.moe.composed.projection import Rows, Weights
 from jax_megamoe.moe.composed.slots import Slots
@@ -22,8 +22,9 @@ from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.formats import widened
-from jax_megamoe.runtime.arguments import promoted, values
+from jax_megamoe.runtime.arguments import for_partial_sums, promoted, values
 from jax_megamoe.runtime.axes import count_ranks
+from jax_megamoe.runtime.rows import as_rows
 
 _F32 = np.dtype(jnp.float32)
 
@@ -95,9 +96,9 @@ def _through_chunk(
     if arguments is not None:
         inputs = [slots.padded_with_first(each) for each in inputs]
     intermediate, pull_back = jax.vjp(functools.partial(activate, options), arguments, inputs)
-    rounded = Rows.of(formats.as_rows(intermediate, options.format.rows), dtype)
+    rounded = Rows.of(as_rows(intermediate, options.format.rows), dtype)
     # Until it has its routing weight, a scaled row may be beyond float16's range.
-    intermediate = values(rounded.rounded, formats.for_partial_sums(dtype)).astype(_F32)
+    intermediate = values(rounded.rounded, for_partial_sums(dtype)).astype(_F32)
 
     # The routing weight goes on the narrow side of down, so dy's rows are used as they are.
     unweighted = down.rows_gradient(dresults, _F32)
@@ -120,7 +121,7 @@ def _through_chunk(
             projection.rows_gradient(douts[name], dtype) for name, projection in inward.items()
         )
         dx = functools.reduce(jnp.add, map(slots.sum_by_token, drows))
-        dx = dx.astype(formats.for_partial_sums(promoted(request.x, dtype)))
+        dx = dx.astype(for_partial_sums(promoted(request.x, dtype)))
 
     def if_wanted(gradient: jax.Array, wanted: Any) -> jax.Array | None:
         return None if wanted is None else jnp.where(slots.group_sizes.any(), gradient, 0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.moe import formats
+from jax_megamoe.moe.callables import applied
 from jax_megamoe.moe.composed.projection import Projection, Rows, Weights
 from jax_megamoe.moe.composed.slots import Slots, Tree, sum_over_chunks, usual_capacity
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
@@ -18,6 +18,7 @@ from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
 from jax_megamoe.ragged.gather import take_rows
 from jax_megamoe.ragged.operands import Provider
 from jax_megamoe.runtime.arguments import FLOATS
+from jax_megamoe.runtime.rows import as_rows
 from jax_megamoe.runtime.tuning import Tuning
 
 
@@ -69,7 +70,7 @@ def weights_of(experts: Experts, lora: LoRA | None, name: str) -> Weights:
 def branches(operands: Operands, options: Options, may_fall_back: bool = False) -> list[Branch]:
     """The routed experts, and the shared ones if there are any."""
     format, spread = options.format, options.spread
-    tokens = operands.tokens._replace(x=formats.as_rows(operands.tokens.x, format.rows))
+    tokens = operands.tokens._replace(x=as_rows(operands.tokens.x, format.rows))
     provider = Provider(
         "mega_moe",
         options.implementation,
@@ -93,4 +94,4 @@ def branches(operands: Operands, options: Options, may_fall_back: bool = False) 
 
 def activate(options: Options, arguments: Any, inputs: list[jax.Array]) -> jax.Array:
     args, keywords = arguments or ((), {})
-    return options.activation(*args, *inputs, **keywords).astype(jnp.float32)
+    return applied(options.activation, args, keywords, inputs).astype(jnp.float32)

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.moe import formats
 from jax_megamoe.moe.composed.branch import Branch, activate, branches
 from jax_megamoe.moe.composed.projection import Rows
 from jax_megamoe.moe.composed.slots import Slots
 from jax_megamoe.moe.operands import Operands, Options
+from jax_megamoe.runtime.rows import as_rows
 
 
 def forward(operands: Operands, options: Options) -> jax.Array:
@@ -19,7 +19,7 @@ def forward(operands: Operands, options: Options) -> jax.Array:
         rows = branch.rows_of(branch.tokens.x, slots, is_first=True)
         inputs = [projection(rows, np.dtype(jnp.float32)) for projection in inward]
         intermediate = activate(options, operands.activation_arguments, inputs)
-        rows = Rows.of(formats.as_rows(intermediate, options.format.rows), branch.dtype)
+        rows = Rows.of(as_rows(intermediate, options.format.rows), branch.dtype)
         results = down(rows, options.format.results)
         return slots.sum_by_token(results, branch.tokens.weights)
 

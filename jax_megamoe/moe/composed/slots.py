@@ -84,7 +84,7 @@ def sum_over_chunks(
     slots_so_far = valid.sum(axis=1, dtype=jnp.int32).cumsum(dtype=jnp.int32)
 
     def run_after(done: Any) -> tuple[jax.Array, Tree]:
-        inside = (slots_so_far > done) & (slots_so_far <= done + capacity)
+        inside = (slots_so_far > done) & (slots_so_far - done <= capacity)
         slots = Slots(ids, valid & inside[:, None], num_experts, capacity)
         return done + slots.group_sizes.sum(dtype=jnp.int32), run(slots)
 
