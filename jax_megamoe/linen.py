@@ -5,12 +5,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from flax import errors
 from flax import linen as nn
 from jax import Array
 
 from jax_megamoe.layers.base import LayerConfig
+from jax_megamoe.layers.interception import check_not_intercepted
 from jax_megamoe.layers.linear import LinearConfig, apply_linear
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe
+from jax_megamoe.layers.moe.activations import ACTIVATIONS
 from jax_megamoe.layers.state import Arrays, Weight
 
 if TYPE_CHECKING:
@@ -24,7 +27,7 @@ CONSTANTS = "constants"
 Config = TypeVar("Config", bound=LayerConfig)
 
 
-class MoE(MoEConfig, nn.Module):
+class MoE(nn.Module, MoEConfig):
     """A mixture-of-experts block: router, routed experts and shared experts.
 
     It takes the arguments of `jax_megamoe.nnx.MoE` but `rngs`. docs/layers.md lists them.
@@ -117,7 +120,7 @@ class MoE(MoEConfig, nn.Module):
         return (y, routing) if return_routing else y
 
 
-class RowParallelLinear(LinearConfig, nn.Module):
+class RowParallelLinear(nn.Module, LinearConfig):
     """`nn.Dense` with its input features split between ranks, fused with the sum over them.
 
     It takes the arguments of `jax_megamoe.nnx.RowParallelLinear` but `rngs` and the metadata.
@@ -141,6 +144,7 @@ def _config_of(module: nn.Module, kind: type[Config]) -> Config:
 def _config_and_state(module: MoE, variables: Mapping[str, Any]) -> tuple[MoEConfig, Arrays]:
     config = _config_of(module, MoEConfig)
     held = {**variables.get("params", {}), **variables.get(CONSTANTS, {})}
+    config.check_keys(held)
     if missing := [key for key in config.specs() if key not in held]:
         raise ValueError(f"variables must be all of this block's own; they lack {missing}")
     return config, {key: _unbox(held[key])[0] for key in config.specs()}
@@ -149,9 +153,17 @@ def _config_and_state(module: MoE, variables: Mapping[str, Any]) -> tuple[MoECon
 def _config_and_arrays(module: nn.Module, kind: type[Config]) -> tuple[Config, Arrays]:
     config = _config_of(module, kind)
     config.check()
+    for name in ACTIVATIONS:
+        if isinstance(getattr(config, name, None), nn.Module):
+            raise TypeError(
+                f"{name} cannot be a linen Module. To train its parameters, declare them in the "
+                "parent, and pass jax.tree_util.Partial(function, parameter)."
+            )
+    config.check_keys({key for held in module.variables.values() for key in held})
     arrays: Arrays = {}
     for weight in config.weights():
         arrays |= _declare(module, config, weight)
+    check_not_intercepted(arrays, errors.JaxTransformError)
     if module.is_initializing() and config.mesh is None and config.bound_ranks() is None:
         # `init` outside the caller's shard_map sees whole arrays, and computes as one rank.
         split = ("axis_name", "tensor_axis", "fsdp_axis", "workspace")
@@ -164,8 +176,6 @@ def _declare(module: nn.Module, config: LayerConfig, weight: Weight) -> Arrays:
     """A weight's arrays, drawn if they are new. `Module.param` would refuse one rank's part."""
     collection, fresh = _collection(weight), {}
     new = not module.has_variable(collection, weight.keys[0])
-    if new:
-        weight.check_format({key for held in module.variables.values() for key in held})
     if new and module.is_mutable_collection(collection):
         arrays = config.draw(weight, module.make_rng("params"), _unbox)
         fresh = _box(config, weight, arrays, weight.annotation(_unbox))

@@ -6,13 +6,15 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from flax import nnx
+from flax import errors, nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jax_megamoe.layers.base import LayerConfig
+from jax_megamoe.layers.base import LayerConfig, how_to_set
+from jax_megamoe.layers.interception import check_not_intercepted
 from jax_megamoe.layers.linear import LinearConfig, apply_linear
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe, experts_of, lora_of
+from jax_megamoe.layers.moe.activations import ACTIVATIONS
 from jax_megamoe.layers.state import Arrays, Weight
 from jax_megamoe.moe.storage import storage_named
 
@@ -33,19 +35,28 @@ class _Layer(nnx.Module):
 
     config: Any
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses an option that would be kept as an attribute, where nothing reads it."""
+        options = vars(self.config) if hasattr(self, "config") else {}
+        if name == "config":
+            value.check()
+            _check_no_params(value)
+        elif name in options and value is not options[name] and value != options[name]:
+            raise AttributeError(f"setting {name} would have no effect: {how_to_set(name)}")
+        super().__setattr__(name, value)
+
     def quantize(self, format: str = "fp8") -> None:
         """Replaces the float kernels by frozen ones, as `quantize=format` makes them."""
         storage_named(format)
-        if self.config.format == format:
+        config = replace(self.config, quantize=True if format == "fp8" else format)
+        if [w.format for w in config.weights()] == [w.format for w in self.config.weights()]:
             return
         if self.config.format:
             raise ValueError(
-                f"the layer is quantised already, as {self.config.format!r}: only a float layer "
+                f"the layer is quantised already, as {self.config.quantize!r}: only a float layer "
                 f"can be made {format!r}"
             )
         floats = {weight.name: weight for weight in self.config.weights()}
-        config = replace(self.config, quantize=True if format == "fp8" else format)
-        config.check()
         self.config = config
         for weight in config.weights():
             if weight.format:
@@ -57,7 +68,6 @@ class _Layer(nnx.Module):
     def _initialize(
         self, config: LayerConfig, rngs: nnx.Rngs, **metadata: Mapping[str, Any]
     ) -> None:
-        config.check()
         self.config = config.without_initializers()
         for weight in config.weights():
             given = {**(weight.annotation(_unbox) or {}), **metadata.get(weight.name, {})}
@@ -79,9 +89,17 @@ class _Layer(nnx.Module):
         return metadata
 
     def _arrays(self) -> Arrays:
-        for weight in self.config.weights():
-            weight.check_format(vars(self))  # `nnx.update` adds the entries that it does not find
-        return {key: getattr(self, key)[...] for key in self.config.specs()}
+        # `nnx.update` adds the entries that it does not find.
+        held = {key: entry for key, entry in vars(self).items() if hasattr(entry, "shape")}
+        self.config.check_keys(held)
+        if missing := [key for key in self.config.specs() if key not in held]:
+            raise ValueError(
+                f"the layer lacks {missing}, which its options call for: make a new layer with "
+                "those options, and copy this one's state into it with nnx.update"
+            )
+        arrays = {key: held[key][...] for key in self.config.specs()}
+        check_not_intercepted(arrays, errors.TraceContextError)
+        return arrays
 
 
 class MoE(_Layer):
@@ -244,6 +262,19 @@ class RowParallelLinear(_Layer):
     def __call__(self, x: Array, *, residual: Array | None = None) -> Array:
         """`[..., in_features]` to `[..., out_features]`, plus a `residual` of that shape."""
         return apply_linear(self.config, self._arrays(), x, residual)
+
+
+def _check_no_params(config: LayerConfig) -> None:
+    """A config is static, so a parameter inside its activation would never be trained."""
+    for name in ACTIVATIONS:
+        function = getattr(config, name, None)
+        of_partial = [getattr(function, part, None) for part in ("func", "args", "keywords")]
+        parts = [function, *of_partial]
+        if any(isinstance(node, nnx.Param) for _, node in nnx.iter_graph(parts)):
+            raise TypeError(
+                f"{name} holds an nnx.Param, which this layer would not train. Call mega_moe with "
+                "activation=jax.tree_util.Partial(function, param[...]), or pass a plain function."
+            )
 
 
 def _unbox(value: Any) -> tuple[Array, Any]:

@@ -1,7 +1,7 @@
 """The options that every layer takes, and how it draws and checks its state."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jax_megamoe.layers.encodings import NAMED, encoding_named, find_encoding
 from jax_megamoe.layers.mesh import as_entry, own_block, run_on_ranks, shard
-from jax_megamoe.layers.state import Arrays, Initializer, Unbox, Weight
+from jax_megamoe.layers.state import Arrays, Initializer, Unbox, Weight, formats_of
 from jax_megamoe.moe.storage import STORAGES
 from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.axes import Axes, as_axes, count_ranks
@@ -24,6 +24,8 @@ from jax_megamoe.runtime.workspace import PeerWorkspace
 
 Quantize = bool | str | tuple[tuple[str, str], ...]
 """One format for all the kernels, or pairs of a kernel's name and its format."""
+
+OWN_ADAPTERS = "these layers take no adapters but those that MoE's own lora_rank makes"
 
 
 def lecun_normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
@@ -59,8 +61,18 @@ class LayerConfig:
     workspace: PeerWorkspace | None = None
     implementation: str | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Compiled programs are looked up by this object, and would not see it change."""
+        if name in vars(self):
+            raise AttributeError(f"a layer's config does not change in place: {how_to_set(name)}")
+        super().__setattr__(name, value)
+
     def weights(self) -> list[Weight]:
         """The layer's state, in the order in which it is initialised."""
+        raise NotImplementedError
+
+    def optional(self) -> dict[str, Any]:
+        """The options that add entries to the state, each with a value that does."""
         raise NotImplementedError
 
     def without_initializers(self) -> Self:
@@ -179,6 +191,30 @@ class LayerConfig:
             return {name: own_block(arrays[name], spec) for name, spec in weight.specs.items()}
         return arrays
 
+    def check_keys(self, keys: Collection[str]) -> None:
+        """Raises if a state with these keys has an entry that this layer would ignore."""
+        if not (spare := set(keys) - set(self.specs())):
+            return
+        for weight in self.weights():
+            weight.check_format(spare)
+        everything = replace(self, **self.optional())
+        for key in sorted(spare):
+            if everything._has(key):
+                lacking = (
+                    f"{option}={getattr(self, option)!r}"
+                    for option in self.optional()
+                    if not replace(everything, **{option: getattr(self, option)})._has(key)
+                )
+                raise ValueError(
+                    f"the state holds {key!r}, which a layer with {' and '.join(lacking)} would "
+                    "ignore: make the layer with the options of the one that the state came from"
+                )
+            if key.endswith(("_lora_a", "_lora_b")):
+                raise ValueError(f"the state holds {key!r}, which would be ignored: {OWN_ADAPTERS}")
+
+    def _has(self, key: str) -> bool:
+        return any(formats_of([key], weight.name) for weight in self.weights())
+
     def weights_in(self, arrays: Arrays) -> list[Weight]:
         """`weights`, but without the axis of layers where a `scan` has taken it off an array."""
         return [
@@ -202,6 +238,10 @@ class LayerConfig:
                     f"the layer's {key!r} has shape {arrays[key].shape}; it should be {shape}"
                     + (f", one rank's part under {weight.spec}" if shape != weight.shape else "")
                 )
+
+
+def how_to_set(option: str) -> str:
+    return f"use layer.config = dataclasses.replace(layer.config, {option}=...), or a new layer"
 
 
 def check_compute_dtype(compute_dtype: Any, format: str | None) -> None:

@@ -168,6 +168,7 @@ _add(
     MIXTRAL.but(
         top_k=Key("num_experts_per_tok", values={2: 2}),  # its router makes two choices regardless
         sparsemixer_eps=Key("router_jitter_noise", default=0.01),
+        renormalize=False,
     ),
 )
 

@@ -53,7 +53,7 @@ OFFSET_SWIGLU = Derived(
 
 MIXTRAL = Family(
     dict(hidden=HIDDEN, intermediate=WIDTH, num_experts=NUM_EXPERTS, top_k=TOP_K, activation=glu())
-)
+).but(renormalize=True)
 """A renormalised softmax, and no shared expert."""
 
 QWEN3 = MIXTRAL.but(intermediate=MOE_WIDTH, renormalize=RENORMALIZE)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jax_megamoe import Experts, mega_moe
 from jax_megamoe.layers.mesh import own_part, run_on_ranks, shard_like, token_axes
+from jax_megamoe.layers.moe.activations import with_bound_activations, with_static_activations
 from jax_megamoe.layers.moe.call import Tokens, checked_layer, checked_tokens
 from jax_megamoe.layers.moe.config import MoEConfig
 from jax_megamoe.layers.moe.experts import for_call, lora_of, of_layer
@@ -18,6 +19,7 @@ from jax_megamoe.layers.moe.norm import normed
 from jax_megamoe.layers.moe.router import Routing, apply_router, shared_ids
 from jax_megamoe.layers.state import Arrays
 from jax_megamoe.moe.experts import is_stacked
+from jax_megamoe.runtime import tuning
 from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks
 
 
@@ -39,16 +41,24 @@ def apply_moe(
         count_ranks(config.fsdp_axes, "fsdp_axis")
     config.check_state(arrays)
     tokens = checked_tokens(config, x, token_ids, mask)
-    y, routing = _apply(config, arrays, tokens, checked_layer(config, arrays, layer))
+    config, arguments = with_static_activations(config)
+    layer = checked_layer(config, arrays, layer)
+    y, routing = _apply(config, tuning.current(), arrays, arguments, tokens, layer)
     return y if config.mesh is None else shard_like(y, x, config.mesh), routing
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def _apply(
-    config: MoEConfig, arrays: Arrays, tokens: Tokens, layer: Array | None
+    config: MoEConfig,
+    settings: tuning.Tuning,
+    arrays: Arrays,
+    arguments: dict[str, Any],
+    tokens: Tokens,
+    layer: Array | None,
 ) -> tuple[Array, Routing]:
+    """The ops read `settings` for themselves. It is here so that a change is traced anew."""
     if (mesh := config.mesh) is None:
-        return _apply_on_rank(config, (), arrays, tokens, layer)
+        return _apply_on_rank(config, (), arrays, arguments, tokens, layer)
 
     data_axes = tuple(a for a in mesh.axis_names if a not in config.axes + config.tensor_axes)
     layout = [
@@ -61,22 +71,30 @@ def _apply(
     by_token = PartitionSpec(*layout)
     specs = (
         {key: spec for weight in config.weights_in(arrays) for key, spec in weight.specs.items()},
+        jax.tree.map(lambda _: PartitionSpec(), arguments),
         jax.tree.map(lambda _: by_token, tokens),
         None if layer is None else PartitionSpec(),
     )
     on_rank = partial(_apply_on_rank, config, unsplit)
-    return run_on_ranks(on_rank, mesh, (arrays, tokens, layer), specs, by_token)
+    return run_on_ranks(on_rank, mesh, (arrays, arguments, tokens, layer), specs, by_token)
 
 
 def _apply_on_rank(
-    config: MoEConfig, unsplit: Axes, arrays: Arrays, tokens: Tokens, layer: Array | None
+    config: MoEConfig,
+    unsplit: Axes,
+    arrays: Arrays,
+    arguments: dict[str, Any],
+    tokens: Tokens,
+    layer: Array | None,
 ) -> tuple[Array, Routing]:
     def unless_padding(array: Array, fill: int = 0) -> Array:
         return array if tokens.mask is None else jnp.where(tokens.mask[..., None], array, fill)
 
-    arrays, x = of_layer(config, arrays, layer), unless_padding(tokens.x)
+    config = with_bound_activations(config, arguments)
+    # Not zeros, where an activation may have no finite slope. Shared experts see these tokens.
+    arrays, x = of_layer(config, arrays, layer), unless_padding(tokens.x, 1)
     (ids, weights, logits), shared_weights = apply_router(config, arrays, x, tokens.token_ids)
-    routing = Routing(unless_padding(ids, -1), unless_padding(weights), logits)
+    routing = Routing(unless_padding(ids, -1), unless_padding(weights), unless_padding(logits))
     y = _through_experts(config, unsplit, arrays, x, routing, shared_weights, layer)
     y = normed(config, arrays, "output", _biased(arrays, "output_bias", y))
     return unless_padding(y), routing
@@ -173,6 +191,7 @@ def _run_shared(
         jnp.ones_like(ids, jnp.float32) if weights is None else weights,
         shared,
         activation=config.shared_activation or config.activation,
+        num_experts=config.num_shared,
         **_options(config, shared, layer),
     )
     return normed(config, arrays, "shared_output", y)

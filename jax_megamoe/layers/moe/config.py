@@ -19,7 +19,7 @@ from jax_megamoe.layers.moe.splitting import check_splitting
 from jax_megamoe.layers.state import Initializer, Weight, check_sizes
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.experts import MATRICES
-from jax_megamoe.moe.routing import Score, check_choice, check_score
+from jax_megamoe.moe.routing import ONE_CHOICE, Score, check_choice, check_score
 from jax_megamoe.runtime.axes import Axes, as_axes
 
 NORMS = ("router", "routed_input", "routed_output", "shared_input", "shared_output", "output")
@@ -32,6 +32,7 @@ class MoEConfig(LayerConfig):
     Attributes:
         activation: as in `mega_moe`.
         score, renormalize, scale, num_groups, top_groups, group_best, choose_by: as in `route`.
+            With `top_k=1`, `renormalize` must be given.
         use_bias: the routed experts' projections have biases.
         use_router_bias: the logits have a bias.
         use_choice_bias: keep `route`'s `choice_bias`, which gradients do not train.
@@ -73,7 +74,7 @@ class MoEConfig(LayerConfig):
     _: KW_ONLY
     activation: Activation = SwiGLU()  # noqa: RUF009
     score: Score = "softmax"
-    renormalize: bool = True
+    renormalize: bool | None = None
     scale: float = 1.0
     num_groups: int = 1
     top_groups: int | None = None
@@ -110,6 +111,12 @@ class MoEConfig(LayerConfig):
     tensor_axis: Hashable | None = None
     fsdp_axis: Hashable | None = None
     num_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        # A lone weight, divided by itself, would leave the router without a gradient.
+        is_lone = self.top_k == 1 and self.shared_weighting != "joint"
+        if self.renormalize is None and (self.sparsemixer_eps is not None or not is_lone):
+            object.__setattr__(self, "renormalize", self.sparsemixer_eps is None)
 
     @property
     def tensor_axes(self) -> Axes:
@@ -166,6 +173,8 @@ class MoEConfig(LayerConfig):
         check_score(self.score)
         groups = self.num_groups, self.top_groups, self.group_best
         check_choice(self.num_choices, self.top_k, *groups, self.choose_by)
+        if self.renormalize is None:
+            raise ValueError(ONE_CHOICE)
         if self.logit_cap is not None and not _is_number(self.logit_cap, above=0):
             raise ValueError(f"logit_cap must be None or above 0; got {self.logit_cap!r}")
         if (eps := self.sparsemixer_eps) is None:
@@ -173,10 +182,12 @@ class MoEConfig(LayerConfig):
         if not (eps == 0 or _is_number(eps, above=0)):
             raise ValueError(f"sparsemixer_eps must be None or at least 0; got {eps!r}")
         chooses = self.use_choice_bias or self.hash_vocab_size or self.num_groups > 1
-        if chooses or self.score != "softmax" or self.shared_weighting == "joint":
+        weighs = self.renormalize or self.score != "softmax" or self.shared_weighting == "joint"
+        if chooses or weighs:
             raise ValueError(
                 "sparsemixer_eps chooses and weighs by the logits alone, so it excludes "
-                "use_choice_bias, hash_vocab_size, num_groups, score and shared_weighting='joint'"
+                "use_choice_bias, hash_vocab_size, num_groups, score, renormalize and "
+                "shared_weighting='joint'"
             )
 
     def _check_parts(self) -> None:
@@ -187,9 +198,13 @@ class MoEConfig(LayerConfig):
             )
         if not isinstance(self.norms, tuple) or not set(self.norms) <= set(NORMS):
             raise ValueError(f"norms must be a tuple of some of {NORMS}; got {self.norms!r}")
-        if not self.shared_intermediate and (self.shared_weighting or self.shared_norms):
+        if not _is_number(self.norm_eps, above=0):  # A token with no expert has a result of zeros.
+            raise ValueError(f"norm_eps must be above 0; got {self.norm_eps!r}")
+        has_shared = self.shared_weighting or self.shared_norms or self.num_shared > 1
+        if has_shared and not self.shared_intermediate:
             raise ValueError(
-                "shared_weighting and the shared experts' norms need a shared_intermediate above 0"
+                "num_shared, shared_weighting and the shared experts' norms need a "
+                "shared_intermediate above 0"
             )
         if self.use_latent_bias and not self.latent:
             raise ValueError("use_latent_bias needs latent, the width between the projections")
@@ -204,6 +219,12 @@ class MoEConfig(LayerConfig):
     @property
     def shared_norms(self) -> bool:
         return "shared_input" in self.norms or "shared_output" in self.norms
+
+    def optional(self) -> dict[str, Any]:
+        switches = [name for name in vars(self) if name.startswith("use_") or name == "gated"]
+        sizes = ("hash_vocab_size", "shared_intermediate", "latent", "lora_rank")
+        others = {"shared_weighting": "sigmoid", "norms": NORMS}
+        return dict.fromkeys(switches, True) | dict.fromkeys(sizes, 1) | others
 
     def weights(self) -> list[Weight]:
         weights = self.router_weights()

@@ -42,7 +42,7 @@ def apply_router(
     if config.shared_intermediate and config.shared_scale != 1:
         if shared_weights is None:
             shared_weights = jnp.ones_like(shared_ids(config, topk_ids), jnp.float32)
-        shared_weights *= config.shared_scale
+        shared_weights *= jnp.float32(config.shared_scale)
     if config.use_expert_scale:
         scales = lax.broadcast_to_rank(arrays["expert_scale"].astype(jnp.float32), logits.ndim)
         weights *= jnp.take_along_axis(jnp.zeros_like(logits) + scales, topk_ids, axis=-1)
@@ -60,7 +60,7 @@ def _logits(config: MoEConfig, arrays: Arrays, x: Array) -> Array:
     if config.use_router_bias:
         logits += lax.broadcast_to_rank(arrays["router_bias"].astype(jnp.float32), logits.ndim)
     if config.logit_scale != 1:
-        logits *= config.logit_scale
+        logits *= jnp.float32(config.logit_scale)
     if cap := config.logit_cap:
         logits = cap * jnp.tanh(logits / cap)
     return logits
@@ -75,7 +75,7 @@ def _choose(
         return topk_ids, weigh(logits, topk_ids, **_scoring(config))
     if config.sparsemixer_eps is not None:
         topk_ids, weights = sparsemixer(logits, config.top_k, config.sparsemixer_eps)
-        return topk_ids, weights * config.scale
+        return topk_ids, weights * jnp.float32(config.scale)
     return route(
         logits,
         config.top_k,
