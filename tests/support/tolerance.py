@@ -66,6 +66,9 @@ def of(implementation, rows):
     if rows == "float8_e4m3fn":
         return FP8[implementation]
     allowed = _OTHERS[implementation]
+    if rows == "float16" and implementation in ("xla", "reference on a GPU"):
+        # Only Hopper's kernels decode weights into float16.
+        return allowed._replace(arithmetic=allowed.arithmetic._replace(rounds_weights=False))
     return allowed._replace(median=2e-6, bias=1e-6) if rows == "float32" else allowed
 
 
