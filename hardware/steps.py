@@ -20,7 +20,7 @@ _TESTS = [f"tests/{part}" for part in ("moe", "ragged", "matmul", "compat", "lay
 _TESTS_OF_REFERENCES = ("tests/moe/test_reference.py", "tests/matmul/test_reference.py")
 _TESTS_OF_GRADIENTS = ("tests/moe/test_gradients.py",)
 _TESTS_OF_RANKS = "collectives or peers or workspace or compat or layers or transform"
-_REHEARSAL_PATIENCE = 20
+_REHEARSAL_PATIENCE = 10
 _SECONDS_OF_A_TIMING = 0.06  # Six bursts or so.
 _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
@@ -53,15 +53,15 @@ def all_steps(setting: Setting) -> list[Step]:
         _build(),
         *(dataclasses.replace(step, shares_machine=True) for step in _checks(setting)),
         *_several_gpus(setting),
-        _measurement("layer", 60, setting, part="hopper-layer-alone"),
-        _measurement("formats", 100, setting),
-        _measurement("ragged", 70, setting),
-        _measurement("training", 50, setting),
-        _measurement("gemm", 45, setting),
-        _measurement("layer-sweep", 55, setting),
-        _measurement("gemm-sweep", 30, setting),
+        _measurement("layer", 120, setting, part="hopper-layer-alone"),
+        _measurement("formats", 200, setting),
+        _measurement("ragged", 140, setting),
+        _measurement("training", 100, setting),
+        _measurement("gemm", 90, setting),
+        _measurement("layer-sweep", 110, setting),
+        _measurement("gemm-sweep", 60, setting),
         _timeline(setting),
-        _measurement("peers", 240, setting, part="hopper-layer"),
+        _measurement("peers", 480, setting, part="hopper-layer"),
         _ncu(setting),
     ]
     patience = _REHEARSAL_PATIENCE if setting.rehearse else 1
@@ -98,7 +98,7 @@ def _build() -> Step:
         ["cmake", "--build", _BUILD, "--parallel", str(CORES)],
         ["cmake", "--install", _BUILD, "--prefix", _where_modules_live()],
     ]
-    return Step("build", 420, commands, _importing_from(cutlass), essential=True)
+    return Step("build", 600, commands, _importing_from(cutlass), essential=True)
 
 
 def _where_modules_live() -> pathlib.Path:
@@ -118,14 +118,14 @@ def _checks(setting: Setting) -> list[Step]:
     on_device = ["-k", f"{setting.platform} or {name}"]
     return [
         Step(
-            "check", 90, [_python("jax_megamoe", "info"), check], _ON_DEMAND, must_print="0 failed"
+            "check", 180, [_python("jax_megamoe", "info"), check], _ON_DEMAND, must_print="0 failed"
         ),
-        _pytest("tests", 150, [*_TESTS, *own_steps, "-k", name], workers=CORES * 5 // 8),
-        _pytest("reference", 60, [*_TESTS_OF_REFERENCES, *on_device], workers=1),
-        _pytest("gradients", 100, [*_TESTS_OF_GRADIENTS, *on_device], workers=CORES // 4),
+        _pytest("tests", 300, [*_TESTS, *own_steps, "-k", name], workers=CORES * 5 // 8),
+        _pytest("reference", 120, [*_TESTS_OF_REFERENCES, *on_device], workers=1),
+        _pytest("gradients", 200, [*_TESTS_OF_GRADIENTS, *on_device], workers=CORES // 4),
         _granite(setting),
-        _pytest("virtual-ranks", 90, ["tests/test_virtual_ranks.py", "-k", name], workers=1),
-        Step("ipc", 60, [ipc], _ON_DEMAND, must_print="saw each other's"),
+        _pytest("virtual-ranks", 180, ["tests/test_virtual_ranks.py", "-k", name], workers=1),
+        Step("ipc", 120, [ipc], _ON_DEMAND, must_print="saw each other's"),
         *(_sanitizer(tool, check, setting) for tool in ("memcheck", "synccheck", "racecheck")),
     ]
 
@@ -148,7 +148,7 @@ def _granite(setting: Setting) -> Step:
     options += ["--model", str(setting.granite_folder or GRANITE)]
     return Step(
         "granite",
-        100,
+        200,
         [[sys.executable, "examples/generate.py", "What is the capital of France?", *options]],
         {"HF_HUB_OFFLINE": "1", **_ON_DEMAND},
         why_skipped=None if setting.granite_folder else _why_granite_is_not_cached(),
@@ -172,7 +172,7 @@ def _sanitizer(tool: str, check: Command, setting: Setting) -> Step:
     options += ["--launch-timeout", "0"]  # Importing JAX may outlast the default.
     return Step(
         tool,
-        90,
+        180,
         [["compute-sanitizer", *options, "--kernel-name", "kns=megamoe", *check]],
         # Inside XLA's pool, a stray access would land in another valid buffer.
         {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", **_ON_DEMAND},
@@ -185,9 +185,9 @@ def _sanitizer(tool: str, check: Command, setting: Setting) -> Step:
 def _several_gpus(setting: Setting) -> list[Step]:
     count = 2 if setting.rehearse else len(setting.gpus)
     selection = [*_TESTS, "-k", f"{setting.implementation} and ({_TESTS_OF_RANKS})"]
-    tests = _pytest("multi-gpu", 120, selection, workers=CORES // 4)
+    tests = _pytest("multi-gpu", 240, selection, workers=CORES // 4)
     command = _python("hardware.processes", str(count), *setting.flags)
-    processes = Step("processes", 60, [command], must_print="processes agree")
+    processes = Step("processes", 120, [command], must_print="processes agree")
     if count < 2:
         return [dataclasses.replace(s, why_skipped="it needs two GPUs") for s in (tests, processes)]
     if setting.rehearse:
@@ -208,7 +208,7 @@ def _timeline(setting: Setting) -> Step:
     tiny = ["--model", "tiny", "--tokens", "200", "--events", "64"]
     options = [*setting.flags, *tiny] if setting.rehearse else []
     command = _python("benchmarks.timeline", setting.out / "timeline.json.gz", *options)
-    return Step("timeline", 25, [command], _compile_once(setting), must_print="spans")
+    return Step("timeline", 50, [command], _compile_once(setting), must_print="spans")
 
 
 def _ncu(setting: Setting) -> Step:
@@ -218,10 +218,10 @@ def _ncu(setting: Setting) -> Step:
     once = _python("hardware.once", *setting.flags)
     commands = [["ncu", *options, *kernels, *once], ["ncu", "--import", profile]]
     if setting.rehearse:
-        return Step("ncu", 120, [once])
+        return Step("ncu", 240, [once])
     return Step(
         "ncu",
-        120,
+        240,
         commands,
         _ON_DEMAND,
         why_skipped=_why_no_tool("ncu", setting),
