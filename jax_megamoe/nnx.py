@@ -268,8 +268,8 @@ def _check_no_params(config: LayerConfig) -> None:
     """A config is static, so a parameter inside its activation would never be trained."""
     for name in ACTIVATIONS:
         function = getattr(config, name, None)
-        of_partial = [getattr(function, part, None) for part in ("func", "args", "keywords")]
-        parts = [function, *of_partial]
+        parts = [function, *(getattr(function, p, None) for p in ("func", "args", "keywords"))]
+        parts += [getattr(part, "__self__", None) for part in parts]  # of a bound method
         if any(isinstance(node, nnx.Param) for _, node in nnx.iter_graph(parts)):
             raise TypeError(
                 f"{name} holds an nnx.Param, which this layer would not train. Call mega_moe with "

@@ -172,7 +172,8 @@ class Learned(nnx.Module):
 @pytest.mark.parametrize("option", ["activation", "shared_activation"])
 def test_a_parameter_that_would_not_train_is_refused(option):
     module = Learned()
-    for activation in (module, Partial(gained, module.gain), functools.partial(module)):
+    partials = Partial(gained, module.gain), functools.partial(module)
+    for activation in (module, module.__call__, Partial(module.__call__), *partials):
         with pytest.raises(TypeError, match=f"{option} holds an nnx.Param"):
             make(**{option: activation}, **SHARED)
     with pytest.raises(TypeError, match=f"{option} cannot be a linen Module"):
