@@ -41,7 +41,7 @@ class AdapterFile:
     def layers(self) -> list[int]:
         return sorted(self._layers)
 
-    def check_whole(self, layer: int) -> None:
+    def check_whole(self, layer: int, adding: bool = False) -> None:
         """It holds nothing that a block would leave out."""
 
     def rest(self) -> tuple[dict[str, Any], dict[str, Raw]]:

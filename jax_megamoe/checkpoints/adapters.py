@@ -28,6 +28,7 @@ Saved = PeftFolder | AdapterFile
 
 FILES = (peft_folder.CONFIG, peft_folder.WEIGHTS, adapter_file.NAME)
 FLOAT_OPTIONS = ("dtype", "param_dtype", "router_dtype")
+MUST_BE_GIVEN = "must_be_given"  # marks a recorded option that JSON cannot hold, such as a function
 
 
 def adapters_in(files: Files, block: StoredBlock, config: MoEConfig) -> Saved | None:
@@ -143,8 +144,8 @@ def write_adapters(
     """Writes `old` with these layers' adapters replaced, or removed. `base` names the model."""
     kept, (settings, tensors) = {}, old.rest() if old else ({}, {})
     if old is not None:
-        for layer in layers:
-            old.check_whole(layer)
+        for layer, adapters in layers.items():
+            old.check_whole(layer, adding=adapters is not None)
         kept = {layer: old.read(layer) for layer in old.layers if layer not in layers}
         for name in FILES[:2] if isinstance(old, PeftFolder) else FILES[2:]:
             transaction.remove(name)
@@ -161,6 +162,11 @@ def _recorded(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         dropped.add("compute_dtype")
 
     def decoded(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            raise ValueError(
+                f"the adapters were tuned with {name}={value[MUST_BE_GIVEN]}, which their files "
+                f"cannot hold: pass {name} again"
+            )
         if isinstance(value, list):
             return tuple(decoded(name, item) for item in value)
         return jnp.dtype(value) if name.endswith("dtype") else value

@@ -1,7 +1,7 @@
 """What a save may replace in its folder, and the files that make a copy complete.
 
-Each shard that a save rewrites notes in its header which tensors it changed, and in what precision
-the block held them. Any other program that rewrites the shard drops that note, as it should.
+Each shard that a save rewrites has in its header a `Note` for each tensor that it changed. Any
+other program that rewrites the shard drops those, as it should.
 """
 
 import fnmatch
@@ -9,8 +9,10 @@ import functools
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import TypedDict
 
 import huggingface_hub as hub
 
@@ -18,6 +20,7 @@ from jax_megamoe.checkpoints import adapters
 from jax_megamoe.checkpoints.checkpoint import CONFIG, Checkpoint
 from jax_megamoe.checkpoints.files import version
 from jax_megamoe.checkpoints.model_config import differing_keys
+from jax_megamoe.checkpoints.shards import Raw
 from jax_megamoe.checkpoints.tensors import Change
 from jax_megamoe.checkpoints.transaction import Transaction
 from jax_megamoe.layers.moe.origin import Origin
@@ -31,6 +34,19 @@ _WEIGHTS = (
 )
 _FOLDERS_OF_WEIGHTS = ("original/*", "metal/*", "checkpoint-*/*")
 _NOT_COPIED = (*_WEIGHTS, *_FOLDERS_OF_WEIGHTS, *adapters.FILES, ".*", "optimizer.*")
+
+
+class Note(TypedDict):
+    """How a saved tensor came about.
+
+    Attributes:
+        precision, is_merged: as in its `Change`.
+        replaces: the checksums of the tensors that it stands for, one from each source.
+    """
+
+    precision: str
+    is_merged: bool
+    replaces: list[int]
 
 
 def writable(folder: str | os.PathLike) -> Path:
@@ -78,17 +94,23 @@ def check_is_copy(
         raise _holds_another(held.folder, source, f"only one of them has {odd[0]}")
     notes = functools.cache(notes_of)
     for name in held.names():
-        if name in notes(held, held.file_of(name)) and (
-            name in own or name not in notes(source, source.file_of(name))
-        ):
+        note = notes(held, held.file_of(name)).get(name)
+        if note and (name in own or zlib.crc32(source.raw(name).data.data) in note["replaces"]):
             continue
         if not held.raw(name).equals(source.raw(name)):
             raise _holds_another(held.folder, source, f"they differ in {name}")
 
 
-def notes_of(checkpoint: Checkpoint, file: str) -> dict[str, str]:
-    """The precision of each tensor that a save has changed in a shard."""
+def notes_of(checkpoint: Checkpoint, file: str) -> dict[str, Note]:
     return json.loads(checkpoint.shard(file).metadata.get(SAVED, "{}"))
+
+
+def note_for(change: Change, earlier: Note | None, of_source: Raw, in_place: bool) -> Note:
+    """The steps of a run that saves in place are not sources, or the note would keep growing."""
+    replaces = set(earlier["replaces"] if earlier else ())
+    if not (earlier and in_place):
+        replaces.add(zlib.crc32(of_source.data.data))
+    return Note(precision=change.precision, is_merged=change.is_merged, replaces=sorted(replaces))
 
 
 class FinerWeights:
@@ -97,8 +119,8 @@ class FinerWeights:
     def __init__(self, held: Checkpoint, source: Checkpoint, origin: Origin) -> None:
         self._held, self._source, self._origin = held, source, origin
 
-    def check(self, name: str, change: Change, notes: dict[str, str]) -> None:
-        if not change.is_coarser or self._is_from_a_like_save(name, change, notes):
+    def check(self, name: str, change: Change, note: Note | None) -> None:
+        if not change.is_coarser or (note and self._is_from_a_like_save(name, change, note)):
             return
         old = self._held.raw(name)
         if not any(name in other and other.raw(name).equals(old) for other in self._others()):
@@ -108,12 +130,12 @@ class FinerWeights:
                 "the adapters with save_adapters"
             )
 
-    def _is_from_a_like_save(self, name: str, change: Change, notes: dict[str, str]) -> bool:
-        """An earlier step of the same run, unless the block has been read from it and rounded."""
+    def _is_from_a_like_save(self, name: str, change: Change, note: Note) -> bool:
+        """An earlier step of the same run, unless the block has read its update and rounded it."""
         shard, origin = version(self._held.path(self._held.file_of(name))), self._origin
         here = origin.location == self._held.location
         was_read = here and shard is not None and shard.modified <= origin.modified
-        return notes.get(name) == change.precision and not was_read
+        return note["precision"] == change.precision and not (note["is_merged"] and was_read)
 
     def _others(self) -> Iterator[Checkpoint]:
         if self._source is not self._held:

@@ -44,6 +44,11 @@ class Files:
         """A name that opens the same files from any working directory."""
         return self.name if self.commit else str(self.folder)
 
+    def is_called(self, name: str) -> bool:
+        return (
+            name in (self.name, self.location) or Path(name).expanduser().resolve() == self.folder
+        )
+
     @property
     def modified(self) -> int:
         """When the newest file was written, as of the opening, in nanoseconds."""

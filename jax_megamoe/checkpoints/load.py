@@ -94,8 +94,9 @@ def load_moe(
     like = blocks[0].describe(**options)
     saved = read_adapters(adapters, blocks, like)
     options = options_for(list(saved.values()), like, options)
+    resumed = os.path.realpath(os.path.expanduser(adapters)) if adapters else None
     origin = Origin(
-        checkpoint.location, checkpoint.revision, checkpoint.commit, checkpoint.modified
+        checkpoint.location, checkpoint.revision, checkpoint.commit, checkpoint.modified, resumed
     )
     configs = [block.describe(**options | {"origin": origin}) for block in blocks]
     for block, config in zip(blocks, configs, strict=True):

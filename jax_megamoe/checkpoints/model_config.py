@@ -1,5 +1,6 @@
 """The config.json of a saved copy, from which a loader must get the block that was saved."""
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
@@ -27,12 +28,20 @@ _OF_THE_RUN = {
 
 def other_options(blocks: Sequence[StoredBlock], config: MoEConfig) -> dict[str, Any]:
     """Those in which `config` is another model than its checkpoint describes."""
-    try:
-        described = [block.describe() for block in blocks]
-    except ValueError:  # it loads only with options that settle its keys, as this block has
-        return {}
     own = {name: value for name, value in vars(config).items() if name not in _OF_THE_RUN}
+    described = [_described(block, own) for block in blocks]
     return {name: v for name, v in own.items() if any(v != getattr(d, name) for d in described)}
+
+
+def _described(block: StoredBlock, own: dict[str, Any]) -> MoEConfig:
+    """By config.json. If that does not load alone, with those of `own` that a loader must give."""
+    with contextlib.suppress(ValueError):
+        return block.describe()
+    for name in list(own):
+        with contextlib.suppress(ValueError):
+            block.describe(**(fewer := {other: own[other] for other in own if other != name}))
+            own = fewer
+    return block.describe(**own)
 
 
 def describing(blocks: Sequence[StoredBlock], config: MoEConfig, json: Json) -> Json:

@@ -23,6 +23,7 @@ from jax_megamoe.layers.moe import MoEConfig
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
+_GO_WITHOUT = f"load with adapters=False, and move {CONFIG} away before a save"
 _ROOT = "base_model.model."
 _NOTES = "jax_megamoe.layers"  # in the header, which PEFT does not carry over when it saves anew
 _FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
@@ -54,6 +55,11 @@ class PeftFolder:
     def __init__(self, files: Files, block: StoredBlock, config: MoEConfig) -> None:
         self.name, self._block, self._like = files.name, block, config
         self.config = files.read_json(CONFIG)
+        if not files.has_file(WEIGHTS):
+            raise FileNotFoundError(
+                f"{self.name} has {CONFIG} but no {WEIGHTS}, and only safetensors can be read: "
+                f"save the adapters again with PEFT, or {_GO_WITHOUT}"
+            )
         self._shard = Shard(files.path(WEIGHTS))
         self._notes = json.loads(self._shard.metadata.get(_NOTES, "{}"))
         self._linears = {
@@ -70,14 +76,17 @@ class PeftFolder:
         """Those whose routed experts have adapters."""
         return sorted(number for number, layer in self._layers.items() if layer.pairs)
 
-    def check_whole(self, layer: int) -> None:
-        """Raises if that layer's block has tensors which a block of ours would leave out."""
-        if self._layers[layer].pairs or self._layers[layer].others:
+    def check_whole(self, layer: int, adding: bool = False) -> None:
+        """Raises if that layer's block has tensors which a block of ours would leave out.
+
+        When `adding` ours, it also raises if PEFT would take them for another kind.
+        """
+        if adding or self._layers[layer].pairs or self._layers[layer].others:
             self._check_plain_lora()
         if others := self._layers[layer].others:
             raise ValueError(
                 f"{self.name} has {others[0]}, but a block holds adapters only on its routed "
-                "experts: merge them with PEFT first, or pass adapters=False to go without"
+                f"experts: merge them with PEFT first, or {_GO_WITHOUT}"
             )
 
     def read(self, layer: int) -> LayerAdapters:
@@ -106,7 +115,6 @@ class PeftFolder:
         tensors = {name: self._shard.raw(name) for name in self._shard.names if name not in own}
         if not tensors:
             return {}, {}
-        self._check_plain_lora()
         stacks = {s.stem.rpartition(".")[2] for s in _parameters(self._block, self._like)}
         targets = self.config.get("target_parameters") or ()
         config = self.config | {
@@ -277,7 +285,8 @@ def write_folder(
         }
         config[patterns] = exact | {k: v for k, v in older.items() if k not in exact}
     config["target_parameters"] = [*(config.get("target_parameters") or ()), *sorted(ranks)]
-    config["lora_dropout"] = 0.0  # PEFT refuses any beside target_parameters
+    if ranks:
+        config["lora_dropout"] = 0.0  # PEFT refuses any beside target_parameters
     transaction.write_json(CONFIG, config)
     write_shard(transaction.path(WEIGHTS), tensors, {_NOTES: json.dumps(notes)})
 

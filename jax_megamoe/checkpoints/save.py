@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jax_megamoe.checkpoints import destination, peft_folder
-from jax_megamoe.checkpoints.block import as_layers, locate
+from jax_megamoe.checkpoints.block import StoredBlock, as_layers, locate
 from jax_megamoe.checkpoints.checkpoint import CONFIG, Checkpoint
 from jax_megamoe.checkpoints.families import find_family
 from jax_megamoe.checkpoints.processes import on_first_process
@@ -98,20 +98,30 @@ def _run(
             f"layer must name each of the block's {config.num_layers or 1} layers once; got {layer}"
         )
 
+    def blocks_of(checkpoint: Checkpoint) -> list[StoredBlock]:
+        family = find_family(checkpoint.config, checkpoint.name, model_type)
+        return [locate(checkpoint, family, index) for index in layers]
+
     def work(state_of: Callable[[int], HostArrays]) -> None:
         path = destination.writable(folder)
+        # The folder itself is read once it is held. Any other source is opened before the folder
+        # is made, since that may hide a Hub name.
+        blocks = [] if _lies_in(source, path) else blocks_of(_opened(source, config.origin))
         with changing(path, (CONFIG, peft_folder.CONFIG)) as transaction:
-            checkpoint = _opened(source, path, config.origin)
-            family = find_family(checkpoint.config, checkpoint.name, model_type)
-            blocks = [locate(checkpoint, family, index) for index in layers]
+            blocks = blocks or blocks_of(Checkpoint(path))
             one = replace(config, num_layers=None, mesh=None, workspace=None)
             write(Save(transaction, blocks, one, functools.lru_cache(1)(state_of)))
 
     on_first_process(work, functools.partial(_on_host, config, arrays))
 
 
-def _opened(source: Source, folder: Path, origin: Origin) -> Checkpoint:
-    """At the commit that the block came from. The folder itself is read as it is now."""
+def _lies_in(source: Source, folder: Path) -> bool:
+    own = source.folder if isinstance(source, Checkpoint) else Path(source).expanduser()
+    return own.is_dir() and own.resolve() == folder
+
+
+def _opened(source: Source, origin: Origin) -> Checkpoint:
+    """At the commit that the block came from."""
     if not isinstance(source, Checkpoint):
         is_origin = os.fspath(source) == origin.location
         return Checkpoint(source, revision=origin.commit if is_origin else None)
@@ -120,7 +130,7 @@ def _opened(source: Source, folder: Path, origin: Origin) -> Checkpoint:
             f"the block came from commit {origin.commit} of {source.name}, but source is "
             f"{source.commit}: give the name as source, or open that revision"
         )
-    return Checkpoint(folder) if source.folder == folder else source
+    return source
 
 
 def _on_host(config: MoEConfig, arrays: Arrays, index: int) -> HostArrays:

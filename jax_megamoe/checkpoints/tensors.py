@@ -35,12 +35,14 @@ class Change(NamedTuple):
 
     Attributes:
         precision: the format or dtype that the block holds them in, and any that they are cut to.
+        is_merged: an adapter's update is added, which makes them finer than that.
         is_coarser: that precision cannot hold the old values.
         needs_dtype: transformers would round them, unless config.json names a dtype that has room.
     """
 
     values: np.ndarray
     precision: str
+    is_merged: bool
     is_coarser: bool
     needs_dtype: bool
 
@@ -69,7 +71,7 @@ def change_of(
     new, key = new.reshape(old.shape), recipe.weights[0]
     if old.dtype not in schemes.FLOATS:
         new = new.astype(old.dtype)
-        return None if np.array_equal(new, old) else Change(new, "int32", False, False)
+        return None if np.array_equal(new, old) else Change(new, "int32", False, False, False)
 
     routes = key in [weight.name for weight in config.router_weights()]
     cut = dtype is not None and not routes
@@ -83,7 +85,8 @@ def change_of(
     is_coarser = not all(_fits(old, own) for own in dtypes) or bool(format)
     # transformers keeps a choice bias in float32, whatever the model's dtype.
     needs_dtype = key != "choice_bias" or new.dtype != old.dtype
-    return Change(new, precision, is_coarser, needs_dtype)
+    is_merged = merge and not set(recipe.weights).isdisjoint(config.adapted)
+    return Change(new, precision, is_merged, is_coarser, needs_dtype)
 
 
 def _fits(values: np.ndarray, dtype: np.dtype) -> bool:

@@ -38,7 +38,9 @@ class Transaction:
         return path
 
     def write_json(self, name: str, content: object) -> None:
-        self.path(name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+        # A name that is not UTF-8 holds lone surrogates, which become JSON's own escapes.
+        self.path(name).write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def remove(self, name: str) -> None:
         self._removed.add(name)

@@ -110,7 +110,8 @@ class Save:
         for index, block in enumerate(blocks):
             for recipe in self._writable(index, block, merge):
                 recipes[base.file_of(recipe.name)].append((index, recipe))
-        finer = held and destination.FinerWeights(held, self.source, self.config.origin)
+        source, in_place = self.source, held is self.source
+        finer = held and destination.FinerWeights(held, source, self.config.origin)
         dtypes, growth = set(), 0
         for file in tqdm(base.shard_files(), desc="Saving shards", unit="shard"):
             changes: dict[str, Change] = {}
@@ -118,21 +119,23 @@ class Save:
             for index, recipe in recipes[file]:
                 old, state = base[recipe.name], self.state_of(index)
                 if change := change_of(recipe, old, self.config, state, merge, dtype):
+                    name, note = recipe.name, notes.get(recipe.name)
                     if finer:
-                        finer.check(recipe.name, change, notes)
-                    changes[recipe.name] = change
+                        finer.check(name, change, note)
+                    changes[name] = change
+                    notes[name] = destination.note_for(change, note, source.raw(name), in_place)
                     dtypes |= {change.values.dtype} if change.needs_dtype else set()
                     growth += change.values.nbytes - old.nbytes
             if changes:
                 shard = base.shard(file)
                 tensors = {name: shard.raw(name) for name in shard.names}
                 tensors |= {name: Raw.of(change.values) for name, change in changes.items()}
-                notes |= {name: change.precision for name, change in changes.items()}
                 metadata = shard.metadata | {destination.SAVED: json.dumps(notes)}
                 write_shard(transaction.path(file), tensors, metadata)
             elif held is None:
                 shutil.copyfile(base.path(file), transaction.path(file))
             base.release()
+            source.release()
         if base.index and (growth or held is None):
             index_file = base.read_json(base.index)
             if isinstance((sizes := index_file.get("metadata") or {}).get("total_size"), int):
@@ -163,11 +166,7 @@ class Save:
         config, options = self.config, model_config.other_options(blocks, self.config)
         for name, value in options.items():
             if not isinstance(value, int | float | str | tuple | None):
-                raise ValueError(
-                    f"the block has {name}={value!r}, unlike config.json of "
-                    f"{self.source.name}, and adapters cannot record that: give as source a "
-                    "copy of the model whose config.json describes the block"
-                )
+                options[name] = {adapters.MUST_BE_GIVEN: repr(value)}
         if not all(is_as_stored(block, config) for block in blocks):
             in_pairs = isinstance(config.quantize, tuple)
             options["quantize"] = config.quantize if in_pairs else config.format or False
@@ -180,10 +179,15 @@ class Save:
         return adapters.of_block(self.config, self.state_of(index), options)
 
     def _adapters_in(self, files: Files, held: Checkpoint | None) -> adapters.Saved | None:
-        """Those that the folder holds. Without a model beside them, they must name the source."""
+        """Those that the folder holds.
+
+        Without a model beside them they must name the source, or be those that the block was loaded
+        with, since the source may have moved.
+        """
         old = adapters.adapters_in(files, self.blocks[0], self.config)
         named = old and old.config.get("base_model_name_or_path")
-        if held is None and named and named not in (self.source.name, self.source.location):
+        is_resumed = self.config.origin.adapters == files.location
+        if named and not (held or is_resumed or self.source.is_called(named)):
             raise FileExistsError(
                 f"{files.name} holds adapters for {named}, and the source is {self.source.name}: "
                 "choose another folder"

@@ -1,5 +1,6 @@
 """A save loses nothing that its folder holds, and mixes no two models."""
 
+import json
 import shutil
 
 import jax
@@ -70,6 +71,63 @@ def test_blocks_that_are_saved_in_turn_all_stay(source, tmp_path, quantize, merg
 )
 def test_the_only_fine_weights_are_not_rounded(source, loading, saving):
     assert_refused(tuned(source, 0, **loading), source, source, 0, match="only copy", **saving)
+
+
+def test_a_copy_is_tuned_further_block_by_block(source, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for layer in (0, 1):
+        tuned(source, layer).save_pretrained(first, source, layer)
+    blocks = [tuned(first, layer) for layer in (0, 1)]
+    for layer in (0, 1, 0, 1):
+        blocks[layer].down_lora_b[...] *= 2
+        blocks[layer].save_pretrained(second, first, layer)
+    for layer, block in enumerate(blocks):
+        assert_holds(second, block, layer)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int8"])
+def test_tuning_over_quantised_experts_resumes_in_its_folder(source, tmp_path, quantize):
+    """Quantising the saved floats again may move a scale by its last bit."""
+    copy, merged = tmp_path / "copy", tmp_path / "merged"
+    tuned(source, 0, quantize=quantize).save_pretrained(copy, source, 0, merge=False)
+    block = MoE.from_pretrained(copy, 0, quantize=quantize)
+    block.down_lora_b[...] *= 2
+    block.save_pretrained(copy, source, 0, merge=False)
+    assert_same_bits(MoE.from_pretrained(copy, 0).down_lora_b[...], block.down_lora_b[...])
+
+    block.save_pretrained(merged, source, 0)
+    rounded = MoE.from_pretrained(merged, 0, quantize=quantize)
+    assert_refused(rounded, merged, source, 0, match="only copy")
+
+
+def test_text_in_the_config_stays_text(source, tmp_path):
+    config = json.loads((source / "config.json").read_bytes()) | {"note": "café 日本"}
+    text = json.dumps(config, indent=2, ensure_ascii=False)
+    (source / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    copy = tmp_path / "my copié"
+    block = MoE.from_pretrained(source, range(2), top_k=1, renormalize=True, lora_rank=2)
+    block.save_pretrained(copy, source, range(2), merge=False)
+    assert '"note": "café 日本"' in (copy / "config.json").read_text("utf-8")
+    assert "my copié" in (copy / "adapter_config.json").read_text("utf-8")
+    assert MoE.from_pretrained(copy, 0).config.top_k == 1
+
+
+def test_a_folder_may_have_the_sources_hub_name(source, tmp_path, monkeypatch):
+    publish(monkeypatch, tmp_path / "cache", "us/tiny", main=source)
+    monkeypatch.chdir(tmp_path)
+    block = tuned("us/tiny", 0)
+    with pytest.raises(ValueError, match="no router for layer 7"):
+        block.save_pretrained("us/tiny", "us/tiny", 7)
+    assert not (tmp_path / "us").exists()
+    block.save_pretrained("us/tiny", "us/tiny", 0)
+    assert_holds(tmp_path / "us/tiny", block, 0)
+
+
+def test_an_option_is_saved_where_the_model_needs_another_to_load(source, tmp_path):
+    tiny.edit_config(source, lambda config: config.update(scoring_func="sigmoid"))
+    block = MoE.from_pretrained(source, range(2), score="sigmoid", top_k=3)
+    block.save_pretrained(tmp_path / "copy", source, range(2))
+    assert MoE.from_pretrained(tmp_path / "copy", 0, score="sigmoid").config.top_k == 3
 
 
 def test_an_earlier_result_is_not_rounded(source, tmp_path):

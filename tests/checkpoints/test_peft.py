@@ -196,6 +196,24 @@ def test_adapters_on_attention_alone_leave_the_block_as_it_is(source, tmp_path):
         load_moe(source, 1, adapters=folder)
 
 
+def test_any_kind_of_adapters_on_attention_reaches_a_merged_copy(source, tmp_path):
+    folder, copy = shutil.copytree(source, tmp_path / "model"), tmp_path / "copy"
+    model = by_peft(folder, target_modules=["q_proj"], use_dora=True)
+    (block := MoE.from_pretrained(folder, 1, lora_rank=2)).save_pretrained(copy, folder, 1)
+    tokens = torch.arange(9)[None]
+    assert_tokens_close(in_peft(copy)(tokens).logits, model(tokens).logits, FLOAT32)
+    with pytest.raises(ValueError, match="use_dora=True"):  # PEFT would take ours for DoRA too
+        block.save_pretrained(copy, folder, 1, merge=False)
+
+
+def test_adapters_that_are_not_safetensors_name_the_way_out(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+    by_peft(folder, target_modules=["q_proj"])
+    (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
+    with pytest.raises(FileNotFoundError, match=r"only safetensors .* adapters=False"):
+        load_moe(folder, 1)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -278,6 +296,33 @@ def test_another_models_adapters_are_not_overwritten(source, tmp_path):
         block.save_adapters(tmp_path / "adapters", other, 0)
     with pytest.raises(FileExistsError, match="is a file"):
         block.save_adapters(other / "config.json", source, 0)
+
+
+def test_tuning_resumes_after_the_model_has_moved(source, tmp_path):
+    model, folder = shutil.copytree(source, tmp_path / "here"), tmp_path / "adapters"
+    MoE.from_pretrained(model, 0, lora_rank=2).save_adapters(folder, model, 0)
+    model = model.rename(tmp_path / "there")
+    block = with_trained_adapters(MoE.from_pretrained(model, 0, adapters=folder))
+    block.save_adapters(folder, model, 0)
+    assert_same_bits(MoE.from_pretrained(model, 0, adapters=folder)(X), block(X))
+
+
+def test_adapters_may_name_their_model_by_another_path(source, tmp_path):
+    by_peft(folder := tmp_path / "adapters", target_parameters=BOTH)
+    config = json.loads((path := folder / "adapter_config.json").read_bytes())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": f"{source}/"}))
+    block = with_trained_adapters(MoE.from_pretrained(source, 0, lora_rank=2))
+    block.save_adapters(folder, source, 0)
+    assert_same_bits(MoE.from_pretrained(source, 0, adapters=folder)(X), block(X))
+
+
+def test_adapters_ask_for_an_option_that_they_cannot_hold(source, tmp_path):
+    own = {"activation": lambda gate, up: jax.nn.relu(gate) * up}
+    block = with_trained_adapters(MoE.from_pretrained(source, 0, lora_rank=2, **own))
+    block.save_adapters(tmp_path, source, 0)
+    with pytest.raises(ValueError, match=r"tuned with activation=.* pass activation again"):
+        load_moe(source, 0, adapters=tmp_path)
+    assert_same_bits(MoE.from_pretrained(source, 0, adapters=tmp_path, **own)(X), block(X))
 
 
 def test_a_format_that_is_given_wins_over_the_one_that_was_tuned(source, tmp_path):

@@ -15,12 +15,14 @@ class Origin:
         revision: the one that was asked for.
         commit: the one that it stood for.
         modified: when the folder's newest file had been written, in nanoseconds.
+        adapters: the absolute path of the adapters that were given.
     """
 
     location: str | None = field(default=None, compare=False)
     revision: str | None = None
     commit: str | None = field(default=None, compare=False)
     modified: int = field(default=0, compare=False)
+    adapters: str | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"Origin({self.location!r})"
