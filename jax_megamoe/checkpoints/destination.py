@@ -17,6 +17,7 @@ from typing import TypedDict
 import huggingface_hub as hub
 
 from jax_megamoe.checkpoints import adapters
+from jax_megamoe.checkpoints.block import StoredBlock
 from jax_megamoe.checkpoints.checkpoint import CONFIG, Checkpoint
 from jax_megamoe.checkpoints.files import version
 from jax_megamoe.checkpoints.model_config import differing_keys
@@ -105,6 +106,20 @@ def notes_of(checkpoint: Checkpoint, file: str) -> dict[str, Note]:
     return json.loads(checkpoint.shard(file).metadata.get(SAVED, "{}"))
 
 
+def merged_at(blocks: list[StoredBlock]) -> int:
+    """As in `Origin`."""
+    checkpoint = blocks[0].checkpoint
+    if checkpoint.commit is not None:
+        return 0
+    names = (name for b in blocks for name in checkpoint.names(b.layer_prefix + b.module))
+    times = [
+        checkpoint.path(file).stat().st_mtime_ns
+        for file in filter(checkpoint.has_file, set(map(checkpoint.file_of, names)))
+        if any(note["is_merged"] for note in notes_of(checkpoint, file).values())
+    ]
+    return max(times, default=0)
+
+
 def note_for(change: Change, earlier: Note | None, of_source: Raw, in_place: bool) -> Note:
     """The steps of a run that saves in place are not sources, or the note would keep growing."""
     replaces = set(earlier["replaces"] if earlier else ())
@@ -134,7 +149,7 @@ class FinerWeights:
         """An earlier step of the same run, unless the block has read its update and rounded it."""
         shard, origin = version(self._held.path(self._held.file_of(name))), self._origin
         here = origin.location == self._held.location
-        was_read = here and shard is not None and shard.modified <= origin.modified
+        was_read = here and shard is not None and shard.modified <= origin.merged_at
         return note["precision"] == change.precision and not (note["is_merged"] and was_read)
 
     def _others(self) -> Iterator[Checkpoint]:

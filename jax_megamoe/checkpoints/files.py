@@ -49,11 +49,6 @@ class Files:
             name in (self.name, self.location) or Path(name).expanduser().resolve() == self.folder
         )
 
-    @property
-    def modified(self) -> int:
-        """When the newest file was written, as of the opening, in nanoseconds."""
-        return max((found.modified for found in self._versions.values() if found), default=0)
-
     def path(self, filename: str) -> Path:
         """Where one of the model's files is on this machine, after any download."""
         if self.commit is not None:

@@ -13,6 +13,7 @@ from jax_megamoe.checkpoints import stacking
 from jax_megamoe.checkpoints.adapters import adapter_state, options_for, read_adapters
 from jax_megamoe.checkpoints.block import StoredBlock, as_layers, locate
 from jax_megamoe.checkpoints.checkpoint import Checkpoint
+from jax_megamoe.checkpoints.destination import merged_at
 from jax_megamoe.checkpoints.families import find_family
 from jax_megamoe.checkpoints.processes import all_agree
 from jax_megamoe.checkpoints.reading import as_stored, read_block
@@ -96,7 +97,7 @@ def load_moe(
     options = options_for(list(saved.values()), like, options)
     resumed = os.path.realpath(os.path.expanduser(adapters)) if adapters else None
     origin = Origin(
-        checkpoint.location, checkpoint.revision, checkpoint.commit, checkpoint.modified, resumed
+        checkpoint.location, checkpoint.revision, checkpoint.commit, merged_at(blocks), resumed
     )
     configs = [block.describe(**options | {"origin": origin}) for block in blocks]
     for block, config in zip(blocks, configs, strict=True):

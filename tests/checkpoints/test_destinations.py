@@ -100,6 +100,12 @@ def test_tuning_over_quantised_experts_resumes_in_its_folder(source, tmp_path, q
     assert_refused(rounded, merged, source, 0, match="only copy")
 
 
+def test_jit_does_not_make_a_block_forget_that_it_rounded_an_update(source, tmp_path):
+    copy, step = tmp_path / "copy", jax.jit(lambda block: block)
+    step(tuned(source, 0, quantize="int4")).save_pretrained(copy, source, 0)
+    assert_refused(step(tuned(copy, 0, quantize="int4")), copy, source, 0, match="only copy")
+
+
 def test_text_in_the_config_stays_text(source, tmp_path):
     config = json.loads((source / "config.json").read_bytes()) | {"note": "café 日本"}
     text = json.dumps(config, indent=2, ensure_ascii=False)

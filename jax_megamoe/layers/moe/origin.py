@@ -7,21 +7,23 @@ from dataclasses import dataclass, field
 class Origin:
     """The checkpoint that a block was read from, which saving it must know.
 
-    Blocks of different models may be stacked or averaged, so only `revision` sets two apart. It
-    must, or `jit` would hand one revision's block back with another's origin.
+    Blocks of different models may be stacked or averaged, so only `revision` and `merged_at` set
+    two apart. They must, or `jit` would hand one block back with another's origin, and a save would
+    then mix two revisions or round an update away.
 
     Attributes:
         location: a Hub name, or a folder's absolute path.
         revision: the one that was asked for.
         commit: the one that it stood for.
-        modified: when the folder's newest file had been written, in nanoseconds.
+        merged_at: if a save had merged adapters into the folder's block, when its shards had been
+            written, in nanoseconds. Otherwise 0.
         adapters: the absolute path of the adapters that were given.
     """
 
     location: str | None = field(default=None, compare=False)
     revision: str | None = None
     commit: str | None = field(default=None, compare=False)
-    modified: int = field(default=0, compare=False)
+    merged_at: int = 0
     adapters: str | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
