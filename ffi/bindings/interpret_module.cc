@@ -34,7 +34,7 @@ XLA_FFI_DEFINE_HANDLER(kMakeCallSite, make_call_site, ffi::Ffi::BindInstantiate(
 
 // Results and scratch start as NaN, so that reading what nothing wrote shows.
 hw::Stream make_stream(const Call& call) {
-  hw::Stream stream = {(std::lock_guard(settings_mutex), settings)};
+  hw::Stream stream = {(void(std::lock_guard(settings_mutex)), settings)};
   for (const Buffer& operand : call.operands()) {
     stream.regions.emplace_back(operand.name, operand.data, operand.bytes(),
                                 interpret::Region::kReadOnly);

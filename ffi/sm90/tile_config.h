@@ -12,6 +12,9 @@ namespace megamoe {
 // of each half, by all the rows, since only that side of a wgmma can come from registers.
 template <const TileShape& kShape, bool kSwapped = false>
 struct TileConfig {
+  static_assert(kShape.halves && kShape.cluster_size,
+                "beside clang, nvcc zeroes the fields that an initialiser skips over: name them");
+
   static constexpr int kRows = kShape.rows, kColumns = kShape.columns, kStages = kShape.stages;
   static constexpr int kHalves = kShape.halves, kHalfColumns = kColumns / kHalves;
   static constexpr int kClusterSize = kShape.cluster_size, kClusterRows = kRows * kClusterSize;

@@ -52,7 +52,7 @@ void* dequantize(const Weights& matrix, const Area& area, void* packs) {
   const int end = round_up(area.depth, kMinGroup);
   for (int depth = 0; depth < end; depth += Decoder::kSteps, ++codes) {
     MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-      const Decoder decoder(Bits((*codes)[vector]));
+      const Decoder decoder{Bits((*codes)[vector])};
       const auto value = [&](int step) MEGAMOE_INLINE_LAMBDA {
         return Floats(decoder[step]) * scales.at(depth + step, vector);
       };

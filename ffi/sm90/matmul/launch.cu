@@ -14,12 +14,26 @@ inline constexpr TileShape kSmall = {
 inline constexpr TileShape kMedium = {
     .name = "medium", .rows = 128, .columns = 128, .stages = 6, .halves = 1};
 inline constexpr TileShape kLarge = {.name = "large", .rows = 128, .columns = 256, .stages = 4};
-inline constexpr TileShape kLargeMulticast = {
-    .name = "large_multicast", .rows = 128, .columns = 256, .stages = 4, .cluster_size = 2};
-inline constexpr TileShape kSmallWidening = {
-    .name = "small", .rows = 64, .columns = 64, .stages = 8, .halves = 1, .widens = true};
-inline constexpr TileShape kMediumWidening = {
-    .name = "medium", .rows = 128, .columns = 128, .stages = 5, .halves = 1, .widens = true};
+inline constexpr TileShape kLargeMulticast = {.name = "large_multicast",
+                                              .rows = 128,
+                                              .columns = 256,
+                                              .stages = 4,
+                                              .halves = 2,
+                                              .cluster_size = 2};
+inline constexpr TileShape kSmallWidening = {.name = "small",
+                                             .rows = 64,
+                                             .columns = 64,
+                                             .stages = 8,
+                                             .halves = 1,
+                                             .cluster_size = 1,
+                                             .widens = true};
+inline constexpr TileShape kMediumWidening = {.name = "medium",
+                                              .rows = 128,
+                                              .columns = 128,
+                                              .stages = 5,
+                                              .halves = 1,
+                                              .cluster_size = 1,
+                                              .widens = true};
 
 namespace {
 

@@ -11,8 +11,13 @@ inline constexpr TileShape kNarrow = {
     .name = "narrow", .rows = 128, .columns = 64, .stages = 8, .halves = 1};
 inline constexpr TileShape kSmall = {.name = "small", .rows = 64, .columns = 256, .stages = 5};
 inline constexpr TileShape kLarge = {.name = "large", .rows = 128, .columns = 256, .stages = 4};
-inline constexpr TileShape kLargeDecoding = {
-    .name = "large", .rows = 128, .columns = 256, .stages = 3, .widens = true};
+inline constexpr TileShape kLargeDecoding = {.name = "large",
+                                             .rows = 128,
+                                             .columns = 256,
+                                             .stages = 3,
+                                             .halves = 2,
+                                             .cluster_size = 1,
+                                             .widens = true};
 
 namespace {
 
