@@ -4,8 +4,9 @@
 set(SM90_KERNELS ffi/sm90/matmul/launch.cu ffi/sm90/moe/formats/block_fp8.cu
                  ffi/sm90/moe/formats/floats.cu ffi/sm90/moe/formats/decoded.cu
                  ffi/sm90/moe/formats/folded.cu ffi/sm90/ragged/launch.cu)
-set(SM90_HOST ffi/bindings/matmul_op.cc ffi/bindings/moe_op.cc ffi/bindings/sm90_ops.cc
-              ffi/bindings/ragged_op.cc ffi/bindings/workspaces.cc ffi/sm90/moe/launch.cc)
+set(SM90_PLANS ffi/sm90/moe/launch.cc)
+set(SM90_BINDINGS ffi/bindings/matmul_op.cc ffi/bindings/moe_op.cc ffi/bindings/sm90_ops.cc
+                  ffi/bindings/ragged_op.cc ffi/bindings/workspaces.cc)
 
 # A compiler named by CUDACXX wins, then the one from PyPI, then the system's.
 find_in_package(PYPI_NVCC nvidia cu13/bin/nvcc)
@@ -46,18 +47,27 @@ endif()
 set(CUDA_INCLUDES "${CUTLASS_INCLUDE}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES APPEND /cccl OUTPUT_VARIABLE CCCL_INCLUDES)
 
-add_native_module(_cuda ffi/bindings/cuda_module.cc ffi/sm90/cuda/host.cc ${SM90_HOST}
-                  ${SM90_KERNELS})
-target_include_directories(_cuda PRIVATE ffi/sm90/cuda)
-target_include_directories(_cuda SYSTEM PRIVATE ${CUDA_INCLUDES})
-target_compile_definitions(_cuda PRIVATE MEGAMOE_VIRTUAL_RANKS=$<BOOL:${MEGAMOE_VIRTUAL_RANKS}>)
-target_compile_options(_cuda PRIVATE
+add_library(sm90 STATIC ffi/sm90/cuda/host.cc ${SM90_PLANS} ${SM90_KERNELS})
+target_include_directories(sm90 PUBLIC ffi/sm90/cuda)
+target_include_directories(sm90 SYSTEM PUBLIC ${CUDA_INCLUDES})
+target_compile_definitions(sm90 PUBLIC MEGAMOE_VIRTUAL_RANKS=$<BOOL:${MEGAMOE_VIRTUAL_RANKS}>)
+target_compile_options(sm90 PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false;-Xptxas=-v>")
-# ptxas reports a serialised wgmma or an ignored setmaxnreg only as text, which a test reads.
-set(PTXAS_REPORTS "${CMAKE_CURRENT_BINARY_DIR}/_ptxas")
-set_target_properties(_cuda PROPERTIES CUDA_COMPILER_LAUNCHER
-  "${Python_EXECUTABLE};${CMAKE_CURRENT_LIST_DIR}/keep_report.py;${PTXAS_REPORTS}")
-install(DIRECTORY "${PTXAS_REPORTS}" DESTINATION jax_megamoe)
+add_native_module(_cuda ffi/bindings/cuda_module.cc ${SM90_BINDINGS})
+target_link_libraries(_cuda PRIVATE sm90)
+
+# ptxas reports a serialised wgmma or an ignored setmaxnreg only as text, which a test reads. An
+# editable install also gets the PTX and the library, so that tests/ptx compiles neither again.
+set(KEPT "${CMAKE_CURRENT_BINARY_DIR}/_ptxas")
+set(KEEP "${CMAKE_CURRENT_LIST_DIR}/keep_report.py")
+set_target_properties(sm90 PROPERTIES ARCHIVE_OUTPUT_DIRECTORY "${KEPT}"
+                      CUDA_COMPILER_LAUNCHER "${Python_EXECUTABLE};${KEEP};${KEPT}")
+set_source_files_properties(${SM90_KERNELS} PROPERTIES OBJECT_DEPENDS "${KEEP}")
+if(SKBUILD_STATE STREQUAL "wheel")
+  install(DIRECTORY "${KEPT}" DESTINATION jax_megamoe FILES_MATCHING PATTERN *.txt)
+else()
+  install(DIRECTORY "${KEPT}" DESTINATION jax_megamoe)
+endif()
 
 foreach(kernel ${SM90_KERNELS})
   file(CONFIGURE OUTPUT "${kernel}.cc" CONTENT "#include \"${PROJECT_SOURCE_DIR}/${kernel}\"\n")
@@ -67,13 +77,15 @@ set(INTERPRETER barriers copies fiber flags host layouts machine mbarriers memor
                 shared_memory wgmma)
 list(TRANSFORM INTERPRETER REPLACE ".+" "ffi/interpret/\\0.cc")
 add_native_module(_interpret ffi/bindings/interpret_module.cc ffi/bindings/rendezvous.cc
-                  ${INTERPRETER} ${SM90_HOST} ${INTERPRETED_KERNELS})
+                  ${INTERPRETER} ${SM90_BINDINGS} ${SM90_PLANS} ${INTERPRETED_KERNELS})
 target_include_directories(_interpret PRIVATE ffi/interpret)
 target_include_directories(_interpret SYSTEM PRIVATE ${CUDA_INCLUDES} ${CCCL_INCLUDES})
 # Kernels view shared memory through several types, as CUDA allows. A register that is loaded only
-# under the condition that it is used under looks uninitialised to GCC.
+# under the condition that it is used under looks uninitialised to GCC. clang reads nvcc's
+# `#pragma unroll`, and would report each loop that it leaves rolled.
 target_compile_options(_interpret PRIVATE -O2 -fno-strict-aliasing
-                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+                       "$<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed;-Wno-missing-braces>")
 # Visible, so that a test can link a kernel with planted faults in place of the real one.
 set_target_properties(_interpret PROPERTIES CXX_VISIBILITY_PRESET default VISIBILITY_INLINES_HIDDEN ON)
 target_compile_options(_interpret PRIVATE -fno-semantic-interposition)
