@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.25.2)
 project(jax_megamoe LANGUAGES CXX)
 
-option(MEGAMOE_CUDA "Build the SM90 kernels and their interpreter" ON)
+option(MEGAMOE_CUDA "Build the SM90 kernels and their interpreter" ${LINUX})
 option(MEGAMOE_VIRTUAL_RANKS "Also build kernels that run several ranks on one GPU" OFF)
 set(MEGAMOE_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
@@ -54,5 +54,8 @@ endfunction()
 
 include(ffi/cpu/cpu.cmake)
 if(MEGAMOE_CUDA)
+  if(NOT LINUX)
+    message(FATAL_ERROR "The Hopper kernels and their interpreter need Linux: MEGAMOE_CUDA=OFF")
+  endif()
   include(ffi/sm90/sm90.cmake)
 endif()

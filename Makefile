@@ -6,10 +6,11 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 CUDA_EXTRA = cuda$(shell nvidia-smi | grep --quiet 'CUDA Version: 12' && echo 12)
 EXTRAS = examples$(if $(shell command -v nvidia-smi),$(shell echo ,$(CUDA_EXTRA)))
-NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc' -o -name '*.cu')
+native_files = $(shell find $1 -name '*.h' -o -name '*.cc' -o -name '*.cu')
+NATIVE := $(call native_files,ffi)
 
 .PHONY: run generate test test-thorough test-quick test-long test-sanitized lint bench api
-.PHONY: test-examples test-released test-install test-extras test-xla-gpu
+.PHONY: test-examples test-released test-install test-cpu-only test-extras test-xla-gpu
 
 run: $(VENV)/.package
 	$(BIN)/python examples/quickstart.py
@@ -42,6 +43,9 @@ test-released: $(VENV)/.package $(VENV)/.quick
 test-install:
 	tests/fresh/install.sh $(PYTHON)
 
+test-cpu-only:
+	tests/fresh/cpu_only.sh $(PYTHON)
+
 test-extras:
 	tests/fresh/extras.sh $(PYTHON)
 
@@ -52,7 +56,7 @@ lint: $(VENV)/.package $(VENV)/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/*/*.cc)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(call native_files,tests)
 
 bench: $(VENV)/.package $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -64,12 +68,13 @@ api: $(VENV)/.package
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade 'pip>=25.1'
-	$(PIP) cmake ninja $$($(BIN)/python -c "import tomllib; \
-	  p = tomllib.load(open('pyproject.toml', 'rb')); \
-	  print(*p['build-system']['requires'], *p['tool']['scikit-build']['build']['requires'])")
+	$(BIN)/python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb')); \
+	  print(*p['build-system']['requires'], *p['tool']['scikit-build']['build']['requires'], \
+	  sep='\n')" > $(VENV)/tools.txt
+	$(PIP) cmake ninja --requirement $(VENV)/tools.txt
 	touch $@
 
-$(VENV)/.package: $(VENV)/.tools CMakeLists.txt $(wildcard ffi/*/*.cmake) $(NATIVE)
+$(VENV)/.package: $(VENV)/.tools CMakeLists.txt $(wildcard ffi/*/*.cmake ffi/*/*.py) $(NATIVE)
 	@echo "Compiling the kernels. The first build takes a few minutes."
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable '.[$(EXTRAS)]'
 	touch $@

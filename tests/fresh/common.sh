@@ -15,6 +15,12 @@ install() { "$python" -m pip install --quiet "$@"; }
 
 run_tests() { "$python" -m pytest -n auto --maxprocesses 8 --dist loadfile --quiet "$@"; }
 
+quickstart() {
+  echo "== $1, with jax $("$python" -c 'import jax; print(jax.__version__)')"
+  "$python" clone/examples/quickstart.py
+  "$python" -m jax_megamoe check
+}
+
 # Sets `wheel`. It is built from the sdist, as pip would, once for each commit and Python.
 find_wheel() {
   local tag folder

@@ -1,17 +1,6 @@
 #!/usr/bin/env bash
-# install.sh PYTHON: installs the last commit in each way that a user may, on each jax that matters.
+# install.sh PYTHON: installs the last commit from its sdist, on each jax that matters.
 source "$(dirname "$0")/common.sh"
-
-quickstart() {
-  echo "== $1, with jax $("$python" -c 'import jax; print(jax.__version__)')"
-  "$python" clone/examples/quickstart.py
-  "$python" -m jax_megamoe check
-}
-
-new_environment
-MEGAMOE_CUDA=OFF install "git+file://$work/clone" jax==0.10.2
-quickstart "From a git URL with CUDA off"
-"$python" -m jax_megamoe info | grep MEGAMOE_CUDA=OFF
 
 find_wheel
 new_environment
