@@ -1,0 +1,266 @@
+// The expert layer, on one to eight ranks, in every config that takes each case.
+#include "cases.h"
+#include "moe_reference.h"
+#include "sm90/moe/launch.h"
+
+namespace megamoe::cases {
+namespace {
+
+constexpr int kSharedIntermediate = 192, kEventsPerWarp = 16;
+
+struct Case {
+  Storage storage;
+  Dtype rows, x = kBf16, y = kF32;
+  int num_tokens = 150, hidden = 448, intermediate = 320;
+  int num_experts = 3, top_k = 2, num_shared = 0, num_peers = 0;
+  bool has_biases = false;
+  bool is_deserted = false;  // Only rank 0 makes the call.
+  Activation activation = {.kind = Activation::kSwiGlu, .limit = INFINITY, .alpha = 1};
+  const char* routing = "auto";
+  int64_t band = 0, window = 0, scratch_budget = int64_t{3} << 30;
+
+  int num_ranks() const { return std::max(num_peers, 1); }
+  int all_experts() const { return num_ranks() * num_experts; }
+  MoeFormat format() const { return {storage.codes, rows, storage.depth_first}; }
+  ExpertForm form() const { return {storage, rows, has_biases, activation}; }
+};
+
+// What one rank passes in one call.
+struct Tokens {
+  Array x, x_scales, ids, weights, use_shared, shared_weights, y;
+
+  explicit Tokens(const Case& c) : x(random_codes(c.x, c.num_tokens * c.hidden)), y(c.y, x.size) {
+    if (c.x == kE4m3)
+      x_scales = random_scales(c.num_tokens * ceil_div(c.hidden, 128), 1 / typical_code(c.x));
+    // Skewed towards the first experts, and with some ids that name none.
+    ids = Array(kS32, c.num_tokens * c.top_k, [&](size_t slot) {
+      if (slot % 23 == 5) return slot % 2 ? -1 : c.all_experts();
+      return int(std::pow(uniform(0, 1), 2) * c.all_experts());
+    });
+    weights = random_scales(ids.size, 0.5);
+    if (c.num_shared == 0) return;
+    use_shared = Array(kBool, c.num_tokens, [](size_t token) { return token % 5 != 1; });
+    shared_weights = random_scales(c.num_tokens * c.num_shared, 0.5);
+  }
+};
+
+class Layer {
+ public:
+  Layer(const Case& c, const moe::Variant& variant)
+      : c_(c),
+        variant_(variant),
+        peers_(make_workspace(c.num_peers,
+                              moe::workspace_bytes(c.num_ranks(), c.num_tokens, c.hidden, c.top_k),
+                              {c.num_tokens, c.hidden, c.top_k})),
+        shared_(c.form(), c.num_shared, c.hidden, kSharedIntermediate) {
+    for (int rank = 0; rank < c.num_ranks(); ++rank) {
+      routed_.emplace_back(c.form(), c.num_experts, c.hidden, c.intermediate);
+    }
+  }
+
+  Peers& peers_of(int rank) { return peers_[rank].peers; }
+
+  void enqueue(int rank, const Tokens& tokens) const {
+    const MoeProblem problem = {
+        .shape = {c_.num_tokens, c_.hidden, c_.top_k, c_.num_experts, c_.intermediate,
+                  c_.num_shared, c_.num_shared ? kSharedIntermediate : 0},
+        .format = c_.format(),
+        .x = tokens.x.data,
+        .x_dtype = c_.x,
+        .x_scales = tokens.x_scales.floats(),
+        .ids = tokens.ids.ints(),
+        .weights = tokens.weights.floats(),
+        .use_shared = tokens.use_shared.data,
+        .shared_weights = tokens.shared_weights.floats(),
+        .layer = device_int(kLayer),
+        .routed = routed_[rank].native(),
+        .shared = c_.num_shared ? shared_.native() : ExpertStack{},
+        .activation = c_.activation,
+        .y = tokens.y.data,
+        .y_dtype = c_.y};
+    variant_.require_scales(problem);
+    const moe::Tuning tuning = {.scratch_budget = c_.scratch_budget,
+                                .band = c_.band,
+                                .lead = -1,
+                                .window = c_.window,
+                                .routing = c_.routing};
+    const Array scratch(kU8, moe::scratch_bytes(variant_, problem, c_.num_peers, tuning));
+    TimelineBuffer timeline = {};
+    if (variant_.config.records_timeline) {
+      const size_t events = kTimelineBlocks * kTimelineWarps * kEventsPerWarp;
+      timeline = {static_cast<hw::Bytes16*>(executor::allocate(events * sizeof(hw::Bytes16))),
+                  kEventsPerWarp};
+    }
+    executor::settings.device = rank;
+    hw::Stream stream = {};
+    moe::launch(stream, variant_, problem, {scratch.data, int64_t(scratch.size)},
+                c_.num_peers ? &peers_[rank] : nullptr, tuning, timeline);
+  }
+
+  Doubles reference(const Tokens& tokens) const {
+    Doubles want(tokens.x.size), row(c_.hidden);
+    for (int token = 0; token < c_.num_tokens; ++token) {
+      for (int idx = 0; idx < c_.hidden; ++idx) {
+        const int block = token * ceil_div(c_.hidden, 128) + idx / 128;
+        row[idx] = tokens.x[token * c_.hidden + idx] * tokens.x_scales.or_else(block, 1);
+      }
+      if (c_.x != kE4m3) round_row(row, c_.rows);
+      double* sums = &want[token * c_.hidden];
+      for (int slot = token * c_.top_k; slot < (token + 1) * c_.top_k; ++slot) {
+        const int id = tokens.ids[slot];
+        if (id < 0 || id >= c_.all_experts()) continue;
+        routed_[id / c_.num_experts].add_result(id % c_.num_experts, tokens.weights[slot], row,
+                                                sums);
+      }
+      for (int expert = 0; expert < c_.num_shared && tokens.use_shared[token]; ++expert) {
+        shared_.add_result(expert, tokens.shared_weights[token * c_.num_shared + expert], row,
+                           sums);
+      }
+    }
+    return want;
+  }
+
+ private:
+  const Case& c_;
+  const moe::Variant& variant_;
+  std::vector<PeerRank> peers_;
+  std::vector<RandomExperts> routed_;
+  RandomExperts shared_;
+};
+
+void run(const Case& c, const moe::Variant& variant, Comparison& comparison) {
+  const Layer layer(c, variant);
+  // With a workspace each rank calls twice, so that the second call finds what the first left.
+  std::vector<Tokens> calls;
+  for (int call = 0; call < std::max(2 * c.num_peers, 1); ++call) {
+    layer.enqueue(call % c.num_ranks(), calls.emplace_back(c));
+  }
+  executor::synchronize();
+  for (const Tokens& tokens : calls) comparison.add(tokens.y, layer.reference(tokens));
+}
+
+// The call ends, blames the missing rank, and gives NaN.
+void run_deserted(const Case& c, const moe::Variant& variant, Comparison& comparison) {
+  Layer layer(c, variant);
+  layer.peers_of(0).timeout_ns = 100'000;
+  const Tokens tokens(c);
+  std::fill_n(tokens.y.floats(), tokens.y.size, 0);
+  layer.enqueue(0, tokens);
+  executor::synchronize();
+  require(*layer.peers_of(0).status == Failure::code(Failure::kNeverArrived, 1),
+          "rank 1 is not blamed");
+  comparison.add(Array(kF32, tokens.y.size, [&](size_t idx) { return std::isnan(tokens.y[idx]); }),
+                 Doubles(tokens.y.size, 1));
+}
+
+void in_each_config(const std::string& label, const Case& c) {
+  for (const moe::Variant* variant : moe::all_variants()) {
+    if (!variant->takes(c.format())) continue;
+    run_case(concat("moe ", c.storage.name(), " x ", short_name(c.rows), " ", variant->config.name,
+                    ", ", label),
+             kRounded, [&](Comparison& comparison) {
+               (c.is_deserted ? run_deserted : run)(c, *variant, comparison);
+             });
+  }
+}
+
+void several_shapes(Storage storage, Dtype rows) {
+  in_each_config("150 tokens", {.storage = storage, .rows = rows});
+  in_each_config(
+      "5 tokens unsorted, shared, biases, clamped",
+      {.storage = storage,
+       .rows = rows,
+       .y = kBf16,
+       .num_tokens = 5,
+       .num_shared = 1,
+       .has_biases = true,
+       .activation = {.kind = Activation::kSwiGlu, .limit = 1.5, .alpha = 1.702, .up_offset = 1}});
+  in_each_config("2 ranks", {.storage = storage,
+                             .rows = rows,
+                             .num_tokens = 70,
+                             .hidden = 256,
+                             .intermediate = 128,
+                             .num_experts = 2,
+                             .num_shared = 1,
+                             .num_peers = 2});
+  in_each_config("2880 deep, float32 -> float16", {.storage = storage,
+                                                   .rows = rows,
+                                                   .x = kF32,
+                                                   .y = kF16,
+                                                   .num_tokens = 12,
+                                                   .hidden = 2880,
+                                                   .intermediate = 64,
+                                                   .num_experts = 2});
+}
+
+void other_formats() {
+  const Case formats[] = {
+      {.storage = kBlockFp8, .rows = kE4m3, .x = kE4m3},
+      {.storage = {.codes = kBf16, .depth_first = true}, .rows = kBf16},
+      {.storage = {kF16}, .rows = kF16, .x = kF32},
+      {.storage = {.codes = kF16, .depth_first = true}, .rows = kF16, .x = kF16, .y = kF16},
+      {.storage = kMxfp4, .rows = kE4m3, .x = kE4m3},
+      {.storage = kMxfp4, .rows = kF16, .x = kF16},
+      {.storage = {kS4, kBf16, 1, 32}, .rows = kBf16},
+      {.storage = {kS4, kF16, 1, 128}, .rows = kF16},
+      {.storage = kBlockFp8, .rows = kBf16},
+      {.storage = kBlockFp8, .rows = kF16},
+      {.storage = {kS8, kBf16, 1, 64}, .rows = kF16},
+  };
+  bool is_situ = false;
+  for (Case c : formats) {
+    is_situ = !is_situ;
+    c.num_tokens = 90, c.hidden = 320, c.intermediate = 192, c.num_shared = 2;
+    c.has_biases = true, c.routing = "sorted_together";
+    c.activation = {
+        .kind = is_situ ? Activation::kSiTu : Activation::kGeGlu, .gate_beta = 4, .up_beta = 25};
+    in_each_config(
+        concat("x in ", short_name(c.x), ", sorted together, ", is_situ ? "SiTU" : "GeGLU"), c);
+  }
+}
+
+}  // namespace
+
+void moe_cases() {
+  several_shapes(kBlockFp8, kE4m3);
+  several_shapes({kBf16}, kBf16);
+  several_shapes(kMxfp4, kE4m3);
+  several_shapes(kMxfp4, kBf16);
+  several_shapes({kS8, kF32, 1, 512}, kBf16);
+  other_formats();
+  in_each_config("pool reused", {.storage = kBlockFp8,
+                                 .rows = kE4m3,
+                                 .num_tokens = 600,
+                                 .hidden = 128,
+                                 .intermediate = 128,
+                                 .band = 1,
+                                 .window = 2});
+  in_each_config("8 of 300 experts", {.storage = kBlockFp8,
+                                      .rows = kE4m3,
+                                      .x = kF16,
+                                      .num_tokens = 9,
+                                      .hidden = 64,
+                                      .intermediate = 64,
+                                      .num_experts = 300,
+                                      .top_k = 8});
+  in_each_config("in chunks", {.storage = kMxfp4,
+                               .rows = kE4m3,
+                               .num_tokens = 40,
+                               .hidden = 128,
+                               .intermediate = 64,
+                               .scratch_budget = 1});
+  in_each_config("a rank never comes", {.storage = kMxfp4,
+                                        .rows = kE4m3,
+                                        .num_tokens = 9,
+                                        .hidden = 128,
+                                        .num_peers = 2,
+                                        .is_deserted = true});
+  in_each_config("8 ranks", {.storage = kMxfp4,
+                             .rows = kE4m3,
+                             .num_tokens = 9,
+                             .hidden = 128,
+                             .intermediate = 64,
+                             .num_peers = 8});
+}
+
+}  // namespace megamoe::cases
