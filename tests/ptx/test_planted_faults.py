@@ -72,7 +72,7 @@ FAULTS = {
         "cuda/instructions.h",
         '"r"(cluster_rank)',
         '"r"(0)',
-        "deadlock|in flight|more arrivals",
+        "deadlock|in flight|a wgmma may read|more arrivals",
         compiled="matmul/launch.cu",
         cases=("matmul", "multicast", "1808"),
     ),
