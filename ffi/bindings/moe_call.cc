@@ -44,10 +44,10 @@ ExpertStack read_stack(Call& call, const std::string& prefix, const std::string&
                              num_experts,
                              intermediate};
   const auto scaling = [](const Weights& w) {
-    return std::tuple(w.scale_dtype, w.block_columns, w.group);
+    return std::tuple(w.scale_dtype, w.block_columns, w.group, bool(w.zero_points));
   };
   require(scaling(stack.gate) == scaling(stack.up),
-          "it needs scales of one dtype and shape for gate and up");
+          "it needs scales and zero points of one dtype and shape for gate and up");
   return stack;
 }
 

@@ -3,21 +3,42 @@
 namespace megamoe {
 namespace {
 
-void read_scales(Weights& weights, const Buffer& scales, const Shape& leading) {
+// Returns the shape of the scales.
+Shape read_scales(Weights& weights, const Buffer& scales, const Shape& leading) {
   const size_t rank = leading.size() + 2;
   const Dtype dtype = weights.scale_dtype = scales.dtype;
-  require(is_wide_float(dtype) || dtype == Dtype::kE8m0, scales.name, " cannot be ",
+  const bool is_nvfp4 = weights.dtype == Dtype::kE2m1 && dtype == Dtype::kE4m3;
+  require(is_wide_float(dtype) || dtype == Dtype::kE8m0 || is_nvfp4, scales.name, " cannot be ",
           name_of(dtype));
   const size_t column_axis = rank - 2 + weights.depth_first,
                depth_axis = 2 * rank - 3 - column_axis;
   const bool in_blocks =
       dtype == Dtype::kF32 && scales.extent(column_axis, rank) != weights.columns;
   weights.block_columns = in_blocks ? kScaleBlock : 1;
-  weights.group = kMinGroup;
-  while (weights.groups() > std::max(scales.extent(depth_axis, rank), 1)) weights.group *= 2;
+  weights.group = is_nvfp4 ? kNvfp4Group : kMinGroup;
+  while (!is_nvfp4 && weights.groups() > std::max(scales.extent(depth_axis, rank), 1)) {
+    weights.group *= 2;
+  }
   Shape shape = stacked(leading, {0, 0});
   shape[column_axis] = weights.column_blocks(), shape[depth_axis] = weights.groups();
   weights.scales = scales.as<const void>(dtype, shape);
+  return shape;
+}
+
+void read_grids(Weights& weights, Call& call, const std::string& name, const Shape& leading) {
+  const Shape grid = read_scales(weights, call.operand(name + ".scale"), leading);
+  if (weights.scale_dtype == Dtype::kE4m3) {
+    weights.outer_scales =
+        call.operand(name + ".outer_scale").as<const float>(Dtype::kF32, stacked(leading, {1, 1}));
+  }
+  if (const Buffer* zero_points = call.find_operand(name + ".zero_point")) {
+    require(weights.dtype == Dtype::kS4 || weights.dtype == Dtype::kS8,
+            "it takes zero points only beside integers");
+    require(weights.block_columns == 1, "it needs a zero point for each column");
+    require(zero_points->dtype == weights.dtype, "it needs zero points of the codes' type, ",
+            name_of(weights.dtype), ", got ", name_of(zero_points->dtype));
+    weights.zero_points = zero_points->as<const void>(weights.dtype, grid);
+  }
 }
 
 }  // namespace
@@ -36,7 +57,7 @@ Weights read_weights(Call& call, const std::string& name, const Shape& leading, 
                      .columns = columns,
                      .depth = depth,
                      .depth_first = depth_first};
-  if (!is_wide_float(codes.dtype)) read_scales(weights, call.operand(name + ".scale"), leading);
+  if (!is_wide_float(codes.dtype)) read_grids(weights, call, name, leading);
   return weights;
 }
 

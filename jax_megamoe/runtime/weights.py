@@ -1,13 +1,16 @@
 """Weights `[..., out, in]` as the operands that ffi/bindings/weights_call.cc reads."""
 
+from typing import TypeGuard
+
 import jax
 import jax.numpy as jnp
 
 from jax_megamoe.quant import QArray, formats, layout
+from jax_megamoe.quant.nested import NestedQArray
 from jax_megamoe.runtime.kernel_call import Refused
 
 MIN_GROUP = 32
-"""The fewest weights along the depth that a kernel lets share a scale."""
+"""The fewest weights along the depth that a kernel lets share a scale, but in NVFP4."""
 
 SCALE_BLOCK = 128
 """The only number of output channels, besides 1, that it lets share one."""
@@ -19,8 +22,10 @@ def weight_operands(name: str, weights: jax.Array | QArray) -> dict[str, jax.Arr
     """The codes are never touched. Scales of an odd geometry are repeated into a usual one."""
     if not isinstance(weights, QArray):
         return {name: weights}
-    if weights.zero_point is not None:
-        raise Refused(f"it takes no zero points, and {name} has them")
+    if _is_nvfp4(weights):
+        outer_scale = jnp.broadcast_to(weights.outer_scale, (*weights.shape[:-2], 1, 1))
+        grids = {f"{name}.scale": weights.block_scale, f"{name}.outer_scale": outer_scale}
+        return {name: weights.qvalue} | grids
     if formats.is_hifloat8(weights.qtype):
         raise Refused(f"it takes no hifloat8 weights, and {name} holds them")
     (columns, group), (num_columns, depth) = weights.block_shape[-2:], weights.shape[-2:]
@@ -28,8 +33,21 @@ def weight_operands(name: str, weights: jax.Array | QArray) -> dict[str, jax.Arr
         if group % MIN_GROUP:
             raise Refused(f"it needs groups of a multiple of {MIN_GROUP}, and {name} has {group}")
         weights = layout.reblocked(weights, weights.ndim - 1, group & -group)
-    in_blocks = columns % SCALE_BLOCK == 0 or columns >= num_columns
-    scale = layout.reblocked(weights, weights.ndim - 2, SCALE_BLOCK if in_blocks else 1).scale
+    in_blocks = weights.zero_point is None and (
+        columns % SCALE_BLOCK == 0 or columns >= num_columns
+    )
+    weights = layout.reblocked(weights, weights.ndim - 2, SCALE_BLOCK if in_blocks else 1)
+    scale = weights.scale
     if in_blocks or scale.dtype not in _SCALE_DTYPES:
         scale = scale.astype(jnp.float32)
-    return {name: weights.qvalue, f"{name}.scale": scale}
+    if weights.zero_point is None:
+        return {name: weights.qvalue, f"{name}.scale": scale}
+    return {name: weights.qvalue, f"{name}.scale": scale, f"{name}.zero_point": weights.zero_point}
+
+
+def _is_nvfp4(q: QArray) -> TypeGuard[NestedQArray]:
+    return (
+        isinstance(q, NestedQArray)
+        and (q.dtype, q.block_scale.dtype) == (jnp.float4_e2m1fn, jnp.float8_e4m3fn)
+        and q.block_shape == (*(1,) * (q.ndim - 1), 16)
+    )

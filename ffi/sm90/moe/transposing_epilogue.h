@@ -31,6 +31,7 @@ class TransposingEpilogue {
       : layer_(layer), tile_(tile), staging_(staging), first_column_(warp * kWarpRows) {}
 
   DEVICE void finish_down(Totals& totals) {
+    apply_outer_scales(totals);
     add_biases(totals);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -46,6 +47,7 @@ class TransposingEpilogue {
   }
 
   DEVICE void finish_gate_up(Totals& totals) {
+    apply_outer_scales(totals);
     add_biases(totals);
     activate(totals[0], totals[1], layer_.problem.activation);
     for_each_row(totals[0], [&](RowBlock& block, int row_idx, uint8_t* row) {
@@ -63,6 +65,20 @@ class TransposingEpilogue {
   }
 
  private:
+  // Also zeroes the columns past the edge, where zero points have made weights of the zero codes.
+  DEVICE void apply_outer_scales(Totals& totals) const {
+    if constexpr (kForm.scaled) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Weights& weights = weights_of(layer_, tile_, half);
+      const bool inside = first_column_of<Format>(tile_, half) + first_column_ < weights.columns;
+      const float* outer = weights.outer_scales;
+      const float factor = !inside ? 0 : outer ? hw::load_constant(outer + tile_.matrix) : 1;
+#pragma unroll
+      for (float& total : totals[half]) total *= factor;
+    }
+  }
+
   DEVICE void add_biases(Totals& totals) const {
     for_each_bias<Format>(layer_, tile_, [&](int half, const float* biases, int columns) {
       if (first_column_ >= columns) return;

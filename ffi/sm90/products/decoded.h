@@ -7,33 +7,51 @@
 
 namespace megamoe {
 
+template <class Config>
+struct DecodedScaleSource {
+  using Staged = ColumnScales<Config::kColumns>;
+
+  ColumnScaleSource<Config> scales;
+  ZeroPointSource<Config> zero_points;
+
+  DEVICE void fetch(Staged& staged) { scales.fetch(staged), zero_points.fetch(staged); }
+};
+
 // A step has four turns, each of half the columns and half the depth. One turn's weights are
 // decoded while the tensor cores read the last one's.
-template <Dtype kCodes, Dtype kRows>
+//
+// kRefined is for the finer formats of a type of codes: integers with zero points, and NVFP4.
+template <Dtype kCodes, Dtype kRows, bool kRefined>
 class Decoded {
  public:
   static constexpr bool kOverlapsSteps = true;
 
-  DEVICE explicit Decoded(const Weights& weights) : scales_(weights) {}
+  DEVICE explicit Decoded(const Weights& weights)
+      : scale_dtype_(kCodes != Dtype::kE2m1 ? weights.scale_dtype
+                     : kRefined             ? Dtype::kE4m3
+                                            : Dtype::kE8m0),
+        scales_(weights, scale_dtype_),
+        zero_points_(weights, kCodes, kFirstZeroPointWord) {}
 
   template <int kValues, class Stage, int kColumns, class Release>
   DEVICE void multiply(float (&totals)[2][kValues], const Stage& stage,
                        const ColumnScales<kColumns>& staged, int math_warp, Release&& release) {
     scales_.next_step();
+    zero_points_.next_step();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Codes codes(stage.weights[half], math_warp);
-      const auto decoder_of = [&](int idx) {
+      const auto group_of = [&](int idx) -> GroupBits {
         const int column = half * kColumns / 2 + Codes::column(math_warp, idx);
-        return Decoder<kCodes, kRows>(kCodes == Dtype::kE2m1
-                                          ? from_e8m0(scales_.exponent(staged, column))
-                                          : scales_.value(staged, column));
+        constexpr bool kHasZeroPoints = kRefined && kCodes != Dtype::kE2m1;
+        return {scales_.bits(staged, column),
+                kHasZeroPoints ? zero_points_.bits(staged, column) : 0, scale_dtype_};
       };
-      const Decoder<kCodes, kRows> decoders[2] = {decoder_of(0), decoder_of(1)};
+      const GroupBits groups[2] = {group_of(0), group_of(1)};
       if (half == 1) hw::fence_proxy_shared();  // TMA is to overwrite the codes that we have read.
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
-        decode(codes, decoders, box);
+        decode(codes, groups, box);
         // With two turns in flight, ptxas would serialise the wgmmas of the larger tiles.
         hw::wgmma_wait<0>();
         if (half == 0 && box == 0) release();
@@ -52,7 +70,8 @@ class Decoded {
  private:
   using Codes = ThreadCodes<bits_of(kCodes)>;
 
-  DEVICE void decode(const Codes& codes, const Decoder<kCodes, kRows> (&decoders)[2], int box) {
+  DEVICE void decode(const Codes& codes, const GroupBits (&groups)[2], int box) {
+    const Decoder<kCodes, kRows> decoders[2] = {{groups[0], box}, {groups[1], box}};
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
 #pragma unroll
@@ -67,7 +86,8 @@ class Decoded {
     for (auto& slice : weights_[box]) hw::pin(slice);
   }
 
-  ColumnScaleReader scales_;
+  Dtype scale_dtype_;
+  GridReader scales_, zero_points_;
   uint32_t weights_[2][BoxDescriptor::kSlices][4];
 };
 

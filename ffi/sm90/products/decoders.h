@@ -1,12 +1,37 @@
-// Turns 8 neighbouring weights, each a code times a scale, into the 16-bit type of the rows. Word j
-// of the result holds weights j and j + 4. With 4-bit codes, the scale must be in that type's
-// range.
+// Turns 8 neighbouring weights into the 16-bit type of the rows. Word j of the result holds weights
+// j and j + 4. With 4-bit codes, the scale must be in that type's range.
 #pragma once
 
+#include "common/weights.h"
 #include "gpu/elements.h"
 
 namespace megamoe {
 
+inline bool has_decoder(const Weights& weights) {
+  return weights.dtype != Dtype::kE2m1 || !is_wide_float(weights.scale_dtype);
+}
+
+// What 32 neighbouring weights share, as it is stored, in the low bits. NVFP4 has two scales there.
+struct GroupBits {
+  uint32_t scale, zero_point;
+  Dtype scale_dtype;
+};
+
+// 2^-127 is subnormal in f32 and 255 is NaN, so both need the top bit of the fraction.
+DEVICE float from_e8m0(uint32_t exponent) {
+  return hw::bit_cast<float>(exponent << 23 | (exponent - 1 >= 254 ? 1 << 22 : 0));
+}
+
+// Every reading is made and one is kept, which is quicker than a branch.
+DEVICE float scale_of(GroupBits group) {
+  const Dtype dtype = group.scale_dtype;
+  const float wide = hw::bit_cast<float>(group.scale << (dtype == Dtype::kBf16 ? 16 : 0));
+  const float half = hw::f16_to_float(group.scale), power = from_e8m0(group.scale & 0xff);
+  const float other = dtype == Dtype::kF16 ? half : wide;
+  return dtype == Dtype::kE8m0 ? power : other;
+}
+
+// Decoder(group, part) serves part 0 or 1 of the 32 weights.
 template <Dtype kCodes, Dtype kRows>
 class Decoder;
 
@@ -19,30 +44,35 @@ template <Dtype kRows>
 class Decoder<Dtype::kS4, kRows> {
  public:
   // The scale is kept as the sum of two 16-bit values, since rounding it would bias a whole group.
-  DEVICE explicit Decoder(float scale) : high_(twice<kRows>(scale)) {
-    low_ = twice<kRows>(scale - Packed<kRows, 2>{{high_}}[0]);
-  }
+  DEVICE Decoder(GroupBits group, int)
+      : high_(twice<kRows>(scale_of(group))),
+        low_(twice<kRows>(scale_of(group) - Packed<kRows, 2>{{high_}}[0])),
+        raised_zero_((group.zero_point & 0xf) * 0x00010001 ^ kOffset) {}
 
   DEVICE void decode(const uint32_t* codes, uint32_t (&pairs)[4]) const {
-    // The float whose last place is worth 1, plus 8. Flipping a code's sign bit adds 8 to it too.
-    constexpr uint32_t kOffset = kRows == Dtype::kF16 ? 0x64086408 : 0x43084308;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const uint32_t raised = hw::mask_and_flip(codes[0] >> (4 * j), 0x000f000f, kOffset);
-      const uint32_t values = hw::subtract_pairs<kRows>(raised, kOffset);
+      const uint32_t values = hw::subtract_pairs<kRows>(raised, raised_zero_);
       pairs[j] = hw::fma_pairs<kRows>(values, high_, hw::multiply_pairs<kRows>(values, low_));
     }
   }
 
  private:
-  uint32_t high_, low_;
+  // The float whose last place is worth 1, plus 8. Flipping a code's sign bit adds 8 to it too.
+  static constexpr uint32_t kOffset = kRows == Dtype::kF16 ? 0x64086408 : 0x43084308;
+
+  uint32_t high_, low_, raised_zero_;
 };
 
-// For e8m0 scales, which need no rounding.
+// For e8m0 and e4m3 scales, whose products with the codes need no rounding.
 template <Dtype kRows>
 class Decoder<Dtype::kE2m1, kRows> {
  public:
-  DEVICE explicit Decoder(float scale) : scale_(twice<kRows>(scale)) {}
+  DEVICE Decoder(GroupBits group, int part)
+      : scale_(twice<kRows>(group.scale_dtype == Dtype::kE4m3
+                                ? hw::unpack_e4m3(group.scale).at[part]
+                                : from_e8m0(group.scale & 0xff))) {}
 
   // A code's bits go to a float's sign, the foot of its exponent and the top of its fraction. That
   // float is the code's value times the least normal one, also for the subnormal code.
@@ -71,7 +101,9 @@ template <Dtype kCodes, Dtype kRows>
   requires(bits_of(kCodes) == 8)
 class Decoder<kCodes, kRows> {
  public:
-  DEVICE explicit Decoder(float scale) : scale_(scale) {}
+  DEVICE Decoder(GroupBits group, int)
+      : scale_(scale_of(group)),
+        raised_zero_(hw::bit_cast<float>(0x4b000080 ^ (group.zero_point & 0xff))) {}
 
   DEVICE void decode(const uint32_t* codes, uint32_t (&pairs)[4]) const {
 #pragma unroll
@@ -81,14 +113,14 @@ class Decoder<kCodes, kRows> {
   }
 
  private:
-  static DEVICE float value(uint32_t word, int byte) {
+  DEVICE float value(uint32_t word, int byte) const {
     if constexpr (kCodes == Dtype::kE4m3) return Packed<kCodes, 4>{{word}}[byte];
     // The byte, plus 128, becomes the last places of 2^23.
     const uint32_t raised = hw::pick_bytes(word ^ 0x80808080, 0x4b000000, 0x7440 | byte);
-    return hw::bit_cast<float>(raised) - float((1 << 23) + 128);
+    return hw::bit_cast<float>(raised) - raised_zero_;
   }
 
-  float scale_;
+  float scale_, raised_zero_;
 };
 
 }  // namespace megamoe

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "sm90/products/block_scaled.h"
+#include "sm90/products/decoders.h"
 #include "sm90/products/thread_codes.h"
 
 namespace megamoe {
@@ -53,7 +54,7 @@ class Folded {
  public:
   static constexpr bool kOverlapsSteps = false;
 
-  DEVICE explicit Folded(const Weights& weights) : scales_(weights) {}
+  DEVICE explicit Folded(const Weights& weights) : scales_(weights, Dtype::kE8m0) {}
 
   // As in BlockScaled, each step's product joins the totals afterwards. One half is decoded or
   // scaled while the tensor cores work on the other.
@@ -107,7 +108,7 @@ class Folded {
 #pragma unroll
     for (int idx = 0; idx < 2; ++idx) {
       const int column = half * kColumns / 2 + Codes::column(math_warp, idx);
-      const uint32_t exponent = scales_.exponent(staged, column);
+      const uint32_t exponent = scales_.bits(staged, column) & 0xff;
       uint32_t largest = exponent;
 #pragma unroll
       for (int distance = 1; distance < 4; distance *= 2) {
@@ -136,7 +137,7 @@ class Folded {
     }
   }
 
-  ColumnScaleReader scales_;
+  GridReader scales_;
 };
 
 }  // namespace megamoe

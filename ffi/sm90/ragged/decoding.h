@@ -4,7 +4,6 @@
 // code serves a product along either axis of a matrix, though its scales lie along only one.
 #pragma once
 
-#include "sm90/products/column_scales.h"
 #include "sm90/products/decoders.h"
 #include "sm90/ragged/schedule.h"
 #include "sm90/widening.h"
@@ -22,7 +21,7 @@ struct BoxPlace {
   }
 };
 
-// For the widening warpgroup. Each thread decodes 32 neighbours, which share a scale, in every box.
+// For the widening warpgroup. Each thread decodes 32 neighbours, which share a group, in every box.
 template <class Config, Dtype kCodes, Dtype kRows>
 class TileDecoder {
   static_assert(Config::kWideningTeamWarps == 4, "all warps work on every stage");
@@ -38,18 +37,20 @@ class TileDecoder {
   // The scales are asked for a step ahead, since they come straight from global memory.
   DEVICE void run(NarrowWeights<Config>& narrow, Stage<Config>* stages, hw::Barrier* stage_filled,
                   Ring<Config::kStages>& ring) const {
-    uint32_t scales[kBoxes];
+    Fetched groups[kBoxes];
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) scales[box] = scale_bits(0, box);
+    for (int box = 0; box < kBoxes; ++box) groups[box] = fetch(0, box);
 #pragma unroll 1
     for (int step = 0; step < tile_.num_steps; ++step, ring.advance()) {
       hw::wait(narrow.landed[ring.idx], ring.filled());
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        const Decoder<kCodes, kRows> decoder(scale_value(scales[box], params_.weights.scale_dtype));
-        scales[box] = scale_bits(step + 1, box);
+        const GroupBits group = {groups[box].scale, groups[box].zero_points >> groups[box].shift,
+                                 params_.weights.scale_dtype};
+        const Decoder<kCodes, kRows> decoders[2] = {{group, 0}, {group, 1}};
+        groups[box] = fetch(step + 1, box);
         const int own = box * hw::kWarpgroupSize + thread_;
-        decode(decoder, narrow.bytes[ring.idx] + own * kVectors,
+        decode(decoders, narrow.bytes[ring.idx] + own * kVectors,
                reinterpret_cast<hw::Bytes16*>(stages[ring.idx].weights) + own / 2 * 8);
       }
       // wgmma is to read what we wrote, and TMA to overwrite what we read.
@@ -60,28 +61,41 @@ class TileDecoder {
   }
 
  private:
+  // As it was loaded: any use would wait for it.
+  struct Fetched {
+    uint32_t scale, zero_points, shift;
+  };
+
   // Codes past an edge are zero, and must meet a finite scale.
-  DEVICE uint32_t scale_bits(int step, int box) const {
+  DEVICE Fetched fetch(int step, int box) const {
     const Weights& weights = params_.weights;
     const BoxPlace place(params_, tile_, step * kBoxSide, box);
     const int line = place.line + thread_ / 2, element = place.element + thread_ % 2 * kMinGroup;
-    if (line >= weights.columns || element >= weights.depth) return 0;
+    if (line >= weights.columns || element >= weights.depth) return {};
     const int line_shift = hw::log2(weights.block_columns), group_shift = hw::log2(weights.group);
     const int64_t block =
         int64_t{matrix_} * (((weights.columns - 1) >> line_shift) + 1) + (line >> line_shift);
     const int64_t idx =
         block * (((weights.depth - 1) >> group_shift) + 1) + (element >> group_shift);
-    if (weights.scale_dtype == Dtype::kF32) return load<uint32_t>(idx);
-    return weights.scale_dtype == Dtype::kE8m0 ? load<uint8_t>(idx) : load<uint16_t>(idx);
+    if ((kCodes != Dtype::kS4 && kCodes != Dtype::kS8) || !weights.zero_points) return {scale(idx)};
+    const int64_t bit = idx * bits_of(kCodes);
+    return {scale(idx), load<uint8_t>(weights.zero_points, bit >> 3), uint32_t(bit) % 8};
+  }
+
+  DEVICE uint32_t scale(int64_t idx) const {
+    const Weights& weights = params_.weights;
+    if (weights.scale_dtype == Dtype::kF32) return load<uint32_t>(weights.scales, idx);
+    if (weights.scale_dtype == Dtype::kE8m0) return load<uint8_t>(weights.scales, idx);
+    return load<uint16_t>(weights.scales, weights.scale_dtype == Dtype::kE4m3 ? idx >> 1 : idx);
   }
 
   template <class T>
-  DEVICE uint32_t load(int64_t idx) const {
-    return hw::load_constant(static_cast<const T*>(params_.weights.scales) + idx);
+  static DEVICE uint32_t load(const void* grid, int64_t idx) {
+    return hw::load_constant(static_cast<const T*>(grid) + idx);
   }
 
   // Writes this thread's half of a line, with the 128-byte swizzle.
-  DEVICE void decode(const Decoder<kCodes, kRows>& decoder, const hw::Bytes16* codes,
+  DEVICE void decode(const Decoder<kCodes, kRows> (&decoders)[2], const hw::Bytes16* codes,
                      hw::Bytes16* line) const {
     hw::Bytes16 vectors[kVectors];
 #pragma unroll
@@ -89,7 +103,7 @@ class TileDecoder {
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
       uint32_t pairs[4];
-      decoder.decode(&vectors[run * kVectors / 4].at[run * kVectors % 4], pairs);
+      decoders[run / 2].decode(&vectors[run * kVectors / 4].at[run * kVectors % 4], pairs);
       const hw::Bytes16 in_order = {
           hw::pick_bytes(pairs[0], pairs[1], 0x5410), hw::pick_bytes(pairs[2], pairs[3], 0x5410),
           hw::pick_bytes(pairs[0], pairs[1], 0x7632), hw::pick_bytes(pairs[2], pairs[3], 0x7632)};

@@ -72,8 +72,19 @@ class Kernel {
       if (warp_ / 4 * kWarpgroupRows >= tile.rows) return loop.skip(tile.num_steps);
       Totals totals;
       with_product([&](auto product) { loop.multiply(product, totals, tile.num_steps, warp_); });
+      if constexpr (Config::kWidens) apply_outer_scale(tile, totals);
       if (warp_ * kWarpRows < tile.rows) store(tile, totals);
     });
+  }
+
+  DEVICE void apply_outer_scale(const Tile& tile, Totals& totals) const {
+    if (!params_.weights.outer_scales || tile.num_steps == 0) return;
+    const float factor = hw::load_constant(params_.weights.outer_scales + matrix_of(params_, tile));
+#pragma unroll
+    for (auto& half : totals) {
+#pragma unroll
+      for (float& total : half) total *= factor;
+    }
   }
 
   template <class Body>

@@ -83,8 +83,7 @@ std::vector<const Variant*> variants_for(const RaggedDot& problem) {
       is_16_bit(rows) && (bits_of(codes) == 4 || codes == Dtype::kS8 || codes == Dtype::kE4m3);
   const bool fp8 = rows == Dtype::kE4m3 && problem.rhs.is_block_fp8() && problem.transpose_rhs;
   if (!decodes && !fp8 && !(is_16_bit(rows) && codes == rows)) throw no_kernel_for({codes, rows});
-  require(codes != Dtype::kE2m1 || problem.rhs.scale_dtype == Dtype::kE8m0,
-          "it takes e2m1 weights only with e8m0 scales");
+  require(has_decoder(problem.rhs), "it takes e2m1 weights only as MXFP4 or NVFP4");
   require_width("k", problem.lhs.width, 8);
   require_width("n", problem.out_width(), 8);
   require_width("the last axis of the weights", problem.rhs.depth, 128 / bits_of(codes));

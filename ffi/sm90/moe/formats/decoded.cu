@@ -11,26 +11,37 @@ inline constexpr RowForm kForm = {.scaled = false, .permuted = true};
 
 template <const TileShape& kShape, Dtype kIntegers, Dtype kFloats>
 struct Format : Tiling<kShape, kForm, bits_of(kIntegers)> {
-  using ScaleSource = ColumnScaleSource<typename Format::Config>;
+  using ScaleSource = DecodedScaleSource<typename Format::Config>;
 
   static bool takes(const MoeFormat& format) {
     return is_16_bit(format.rows) && (format.weights == kIntegers || format.weights == kFloats);
   }
 
   static void require_scales(const MoeProblem& problem) {
-    require(problem.format.weights != Dtype::kE2m1 || problem.has_scales_of(Dtype::kE8m0),
-            "it takes e2m1 weights only with e8m0 scales");
+    require(problem.all_weights(has_decoder), "it takes e2m1 weights only as MXFP4 or NVFP4");
+    require(problem.all_weights([](const Weights& weights) {
+      return !weights.zero_points || has_room_for_zero_points(weights);
+    }),
+            "beside zero points in groups of 32, it needs 16-bit scales");
   }
 
   static DEVICE ScaleSource scales_of(const TileOperands<Format>& operands) {
-    return {operands.halves, operands.matrix, operands.first_columns};
+    return {{operands.halves, operands.matrix, operands.first_columns},
+            {operands.halves, operands.matrix, operands.first_columns}};
   }
 
   template <class Body>
   static DEVICE void with_product(const Params& params, const Tile& tile, Body&& body) {
+    const Weights& weights = weights_of(params, tile, 0);
     with_either<kIntegers, kFloats>(params.problem.format.weights, [&](auto codes) {
       with_16_bit(params.problem.format.rows, [&](auto rows) {
-        body(Decoded<decltype(codes)::value, decltype(rows)::value>(weights_of(params, tile, 0)));
+        constexpr Dtype kCodes = decltype(codes)::value, kRows = decltype(rows)::value;
+        if constexpr (kCodes != Dtype::kE4m3) {
+          if (hw::all_lanes(weights.zero_points || weights.outer_scales)) {
+            return body(Decoded<kCodes, kRows, true>(weights));
+          }
+        }
+        body(Decoded<kCodes, kRows, false>(weights));
       });
     });
   }

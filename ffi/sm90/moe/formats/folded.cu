@@ -18,7 +18,8 @@ struct Format : Tiling<kShape, kForm, 4> {
   }
 
   static void require_scales(const MoeProblem& problem) {
-    require(problem.has_scales_of(Dtype::kE8m0), "it takes e2m1 weights only with e8m0 scales");
+    require(problem.has_scales_of(Dtype::kE8m0),
+            "beside e4m3 rows, it takes e2m1 weights only as MXFP4");
   }
 
   static DEVICE ScaleSource scales_of(const TileOperands<Format>& operands) {
