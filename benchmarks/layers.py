@@ -11,6 +11,7 @@ from jax import lax
 
 import jax_megamoe as mm
 from benchmarks import harness
+from jax_megamoe.layers.encodings import encoding_named
 
 ROUTINGS = ("uniform", "skewed")
 
@@ -35,6 +36,11 @@ def stored_bytes(tree: Any) -> int:
     """`nbytes` counts a 4-bit element as a byte."""
     leaves = jax.tree.leaves(tree)
     return sum(leaf.size * jax.dtypes.itemsize_bits(leaf.dtype) for leaf in leaves) // 8
+
+
+def quantized(experts: mm.Experts, format: str) -> mm.Experts:
+    """For float experts with no biases, and any name that `MoE(quantize=)` takes."""
+    return jax.tree.map(encoding_named(format).quantize, experts)
 
 
 def copies(tree: Any, total_bytes: int) -> list[Any]:

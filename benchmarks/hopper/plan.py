@@ -20,7 +20,7 @@ MODELS = {
 
 
 class ExpertFormat(NamedTuple):
-    """`stored` is a name that `Experts.quantize` takes, or a layout of bfloat16 weights."""
+    """`stored` is a name that `MoE(quantize=)` takes, or a layout of bfloat16 weights."""
 
     stored: str
     compute_dtype: str
@@ -32,6 +32,9 @@ EXPERT_FORMATS = {
     "MXFP4 by e4m3": ExpertFormat("mxfp4", "float8_e4m3fn"),
     "MXFP4 by bf16": ExpertFormat("mxfp4", "bfloat16"),
     "int4 by bf16": ExpertFormat("int4", "bfloat16"),
+    "NVFP4 by bf16": ExpertFormat("nvfp4", "bfloat16"),
+    "int4, zero points for 128, by bf16": ExpertFormat("int4_1x128_bf16_zp", "bfloat16"),
+    "int4, zero points for 32, by bf16": ExpertFormat("int4_1x32_bf16_zp", "bfloat16"),
     "bf16, in_out": ExpertFormat("in_out", "bfloat16"),
     "FP8 by bf16": ExpertFormat("fp8", "bfloat16"),
     "int8 by bf16": ExpertFormat("int8", "bfloat16"),

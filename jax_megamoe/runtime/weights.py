@@ -50,4 +50,5 @@ def _is_nvfp4(q: QArray) -> TypeGuard[NestedQArray]:
         isinstance(q, NestedQArray)
         and (q.dtype, q.block_scale.dtype) == (jnp.float4_e2m1fn, jnp.float8_e4m3fn)
         and q.block_shape == (*(1,) * (q.ndim - 1), 16)
+        and q.outer_scale.shape[-2:] == (1, 1)
     )

@@ -87,7 +87,15 @@ def test_lora(implementation, name):
 
 @pytest.mark.parametrize(
     ("implementation", "name"),
-    [("cpu", "int4"), ("interpret", "mxfp4"), pytest.param("cuda", "int4", marks=CUDA.marks)],
+    [
+        ("cpu", "int4"),
+        ("cpu", "nvfp4"),
+        ("cpu", "int4 zp 32"),
+        ("interpret", "mxfp4"),
+        ("interpret", "nvfp4"),
+        ("interpret", "int4 zp 32"),
+        pytest.param("cuda", "int4", marks=CUDA.marks),
+    ],
 )
 def test_lora_on_frozen_quantised_experts(implementation, name):
     arguments = arguments_in(name) | {"shared": None, "shared_weights": None}

@@ -11,6 +11,7 @@ from support import oracle, tolerance
 from support.implementations import ALL, NATIVE, SM90, make_mesh
 from support.moe_cases import float_experts, random_case, stack, to_numpy
 from support.moe_formats import BF16, E4M3, F16, F32, FORMS, in_every_format, quantized
+from support.quantisers import nvfp4, with_zero_points
 from support.sharded_moe import run_sharded
 
 import jax_megamoe as mm
@@ -104,10 +105,7 @@ def test_no_call_copies_or_widens_the_experts(implementation, name):
     assert ("jax_megamoe_moe_cpu" in compiled.as_text()) == (implementation is None)
 
     memory, weights = compiled.memory_analysis(), 3 * layers * count * hidden * intermediate
-    bits = {"fp8": 8.01, "mxfp4": 4.25, "int4": 4.5, "int8": 8.1}.get(form.weights)
-    assert (
-        memory.argument_size_in_bytes <= weights * (bits or 8 * experts.gate.dtype.itemsize) / 8 + 8
-    )
+    assert memory.argument_size_in_bytes <= weights * form.bits / 8 + 8
     assert memory.temp_size_in_bytes < weights / layers / 4
 
 
@@ -132,7 +130,7 @@ def test_other_geometries_of_scales(implementation, name):
     case = random_case(20, 320, 192, 3)
     case = case.but(experts=quantized(float_experts(3, 320, 192), qtype, block, **options))
     if name == "e2m1 with float scales" and implementation in ("cuda", "interpret"):
-        with pytest.raises(NotImplementedError, match="e2m1 weights only with e8m0 scales"):
+        with pytest.raises(NotImplementedError, match="e2m1 weights only as MXFP4 or NVFP4"):
             case.run(implementation)
     else:
         case.check(case.run(implementation), implementation)
@@ -149,20 +147,62 @@ def test_float16_scales(implementation):
     case.check(case.run(implementation), implementation)
 
 
-def with_zero_points(q):
+@pytest.mark.parametrize("implementation", NATIVE)
+@pytest.mark.parametrize(
+    ("qtype", "group", "scale_dtype"),
+    [(jnp.int4, None, BF16), (jnp.int4, 32, F32), (jnp.int4, 96, F16), (jnp.int8, 256, BF16)],
+)
+def test_other_geometries_of_zero_points(implementation, qtype, group, scale_dtype):
+    """Those of gate and up fill several words. Hopper composes the second, for want of room."""
+    experts = jax.tree.map(
+        lambda w: with_zero_points(w, qtype, group, scale_dtype), float_experts(3, 1344, 64)
+    )
+    case = random_case(20, 1344, 64, 3).but(experts=experts)
+    case.check(case.run(implementation), implementation)
+
+
+@pytest.mark.parametrize("implementation", NATIVE)
+@pytest.mark.parametrize("name", ["nvfp4", "int4 zp 128 by f16"])
+@pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "composed"])
+def test_each_layer_of_a_stack_has_its_own_grids(implementation, name, is_fused):
+    case = demanding(FORMS[name], 8)
+    options = {} if is_fused else {"activation": lambda *a: case.activation(*a)}
+    stacked = case.but(
+        experts=stack([FORMS[name].experts(4, 320, 192, bias=True, seed=1), case.experts]),
+        shared=stack([FORMS[name].experts(1, 320, 64, seed=1), case.shared]),
+    )
+    y = stacked.run(implementation, layer=1, **options)
+    tolerance.assert_same_bits(y, case.run(implementation, **options))
+
+
+def with_wide_zero_points(q):
     zeros = np.random.default_rng(0).integers(-3, 4, q.scale.shape).astype(np.int8)
     return mm.QArray(q.qvalue, q.scale, zeros, block=q.block)
+
+
+def with_outer_scales_by_column(q):
+    outer = q.outer_scale * np.linspace(1, 2, q.shape[-2], dtype=F32)[:, None]
+    return type(q)(q.qvalue, q.block_scale, outer, block=q.block)
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda w: with_zero_points(mm.quantize(w, jnp.int4, (1, 32))), "no zero points"),
+        (lambda w: with_wide_zero_points(mm.quantize(w, jnp.int4, (1, 32))), "of the codes' type"),
+        (lambda w: with_wide_zero_points(mm.quantize(w, E4M3, (1, 32))), "only beside integers"),
+        (lambda w: with_outer_scales_by_column(nvfp4(w)), "groups of a multiple of 32"),
         (lambda w: mm.quantize(w, E2M1, (1, 16)), "groups of a multiple of 32"),
         (lambda w: mm.quantize(w, jnp.int8, (None, 1)), "groups of a multiple of 32"),
         (lambda w: mm.quantize(w, jnp.float8_e5m2, (1, None)), "no kernel for float8_e5m2"),
     ],
-    ids=["zero points", "NVFP4's groups", "scales along the input", "e5m2"],
+    ids=[
+        "wide zero points",
+        "zero points of floats",
+        "outer scales by column",
+        "float scales for 16",
+        "scales along the input",
+        "e5m2",
+    ],
 )
 def test_any_other_array_is_right_and_refused_by_the_kernels(change, reason):
     case = random_case().but(experts=to_numpy(jax.tree.map(change, float_experts(8, 256, 256))))
@@ -189,7 +229,14 @@ def test_masters_in_either_layout_are_narrowed_inside_the_call(implementation, c
 
 @pytest.mark.parametrize("implementation", ALL)
 @pytest.mark.parametrize(
-    ("routed", "shared"), [("mxfp4", "bf16"), ("int4", "fp8"), ("bf16", "f32")]
+    ("routed", "shared"),
+    [
+        ("mxfp4", "bf16"),
+        ("int4", "fp8"),
+        ("bf16", "f32"),
+        ("nvfp4", "mxfp4"),
+        ("int4 zp 32", "int4"),
+    ],
 )
 def test_shared_experts_in_another_format(implementation, routed, shared):
     case = FORMS[routed].case().but(shared=FORMS[shared].experts(1, 256, 64))

@@ -86,7 +86,7 @@ def test_any_sizes_stay_inside_the_operands(implementation, sizes):
 
 @pytest.mark.parametrize("implementation", NATIVE)
 @any_sizes
-@pytest.mark.parametrize("name", ["fp8", "int4"])
+@pytest.mark.parametrize("name", ["fp8", "int4", "nvfp4", "int4 zp 32"])
 def test_any_sizes_stay_inside_the_scales(implementation, sizes, name):
     lhs = draw(40, 160)
     if name == "fp8":

@@ -36,6 +36,7 @@ def products(pick, implementation):
         variants = [] if implementation == "cpu" else configs.names(implementation, "ragged_dot")
         return (draw(rows, k, dtype=dtype), rhs, group_sizes, transpose, out), variants
     lhs = draw(rows, k + -k % 32, dtype=dtype)
+    n += n % 2 * name.startswith("int4 zp")  # A matrix's zero points must fill whole bytes.
     if name not in QUANTISED:
         lhs, name = to_numpy(mm.quantize(lhs, E4M3, (1, 128))), "fp8"
     return (lhs, quantised(name, groups, n, lhs.shape[1]), group_sizes, True, out), []

@@ -18,12 +18,14 @@ class Arithmetic(NamedTuple):
         elementwise: Of an activation, a product or a short sum.
         division: Of the quotient that is rounded to a code, beyond float32's own rounding.
         rounds_weights: Whether quantised weights are decoded into the dtype of 16-bit rows.
+        scales_sums: Whether NVFP4's outer scale is left out of that, which then rounds nothing.
     """
 
     accumulator: float = 0.0
     elementwise: float = 0.0
     division: float = 0.0
     rounds_weights: bool = False
+    scales_sums: bool = False
 
 
 @dataclasses.dataclass

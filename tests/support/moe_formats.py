@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import zlib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,13 +12,27 @@ import pytest
 import jax_megamoe as mm
 from support.implementations import ALL
 from support.moe_cases import float_experts, random_case, to_numpy
+from support.quantisers import QUANTISERS
 
 BF16, F16, F32, E4M3 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
+
+_BITS = {
+    "fp8": 8.01,
+    "mxfp4": 4.25,
+    "int4": 4.5,
+    "int8": 8.1,
+    "nvfp4": 4.501,
+    "int4 zp 32": 4.625,
+    "int4 zp 64": 4.5625,
+    "int4 zp 128": 4.16,
+    "int8 zp": 8.11,
+    "int8 zp 32": 8.75,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """`weights` is a float dtype, or a name that `Experts.quantize` takes."""
+    """`weights` is a float dtype, or a name that `Experts.quantize` or `QUANTISERS` has."""
 
     weights: object
     compute_dtype: object = None
@@ -28,9 +43,11 @@ class Form:
     @functools.cache  # noqa: B019
     def experts(self, *args, **kwargs):
         floats = float_experts(*args, **kwargs)
+        matrices = {name: getattr(floats, name) for name in ("gate", "up", "down")}
+        if self.weights in QUANTISERS:
+            return dataclasses.replace(floats, **jax.tree.map(QUANTISERS[self.weights], matrices))
         if isinstance(self.weights, str):
             return to_numpy(floats.quantize(self.weights))
-        matrices = {name: getattr(floats, name) for name in ("gate", "up", "down")}
         if self.layout == "in_out":
             matrices = {name: np.ascontiguousarray(w.mT) for name, w in matrices.items()}
         matrices = {name: w.astype(self.weights) for name, w in matrices.items()}
@@ -42,6 +59,11 @@ class Form:
         case = random_case(*sizes, **{"dtype": self.x_dtype} | options)
         stack = self.experts(experts, hidden, intermediate, bias=options.get("bias", False))
         return case.but(experts=stack, compute_dtype=self.compute_dtype)
+
+    @property
+    def bits(self):
+        """The most that a weight may take, with its share of scales and zero points."""
+        return _BITS[self.weights] if self.weights in _BITS else jnp.finfo(self.weights).bits
 
     def runs_on(self, implementation):
         return self.on_hopper or implementation not in ("cuda", "interpret")
@@ -69,6 +91,15 @@ FORMS = {
     "int8": Form("int8"),
     "int8 by f16": Form("int8", x_dtype=F16),
     "int8 by int8": Form("int8", jnp.int8, F32, on_hopper=False),
+    "nvfp4": Form("nvfp4"),
+    "nvfp4 by f16": Form("nvfp4", x_dtype=F16),
+    "nvfp4 by f32": Form("nvfp4", x_dtype=F32, on_hopper=False),
+    "int4 zp 32": Form("int4 zp 32"),
+    "int4 zp 128 by f16": Form("int4 zp 128", x_dtype=F16),
+    "int4 zp 64": Form("int4 zp 64"),
+    "int4 zp 128 by f32": Form("int4 zp 128", x_dtype=F32, on_hopper=False),
+    "int8 zp": Form("int8 zp"),
+    "int8 zp 32 by f16": Form("int8 zp 32", x_dtype=F16),
 }
 
 

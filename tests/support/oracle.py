@@ -61,9 +61,12 @@ def values(array, index=()):
     def spread(grid):
         grid = np.broadcast_to(grid, array.shape[:-2] + grid.shape[-2:])[index].astype(float)
         for axis in (-2, -1):
-            grid = grid.take(np.arange(codes.shape[axis]) // array.block_shape[axis], axis)
+            blocks = np.arange(codes.shape[axis]) // array.block_shape[axis]
+            grid = grid.take(blocks, axis) if grid.shape[axis] > 1 else grid
         return grid
 
+    if hasattr(array, "outer_scale"):
+        return codes * spread(np.asarray(array.block_scale)) * spread(np.asarray(array.outer_scale))
     offsets = 0 if array.zero_point is None else spread(np.asarray(array.zero_point))
     return (codes - offsets) * spread(np.asarray(array.scale))
 
@@ -137,6 +140,13 @@ ROUNDINGS = {
 """By the dtype of the rows."""
 
 
+def decoded(stored, rows, arithmetic, index=()):
+    """Quantised weights, as they meet rows of that dtype."""
+    matrix = Bounded.exactly(values(stored, index))
+    is_exact = arithmetic.scales_sums and hasattr(stored, "outer_scale")
+    return matrix if is_exact else ROUNDINGS[rows].codes(matrix, arithmetic)
+
+
 _ROUNDOFFS = {"float32": 0, "bfloat16": 2**-8, "float16": 2**-11}
 
 
@@ -164,7 +174,7 @@ class _Pass:
         self.activation = functools.partial(activate, layer.activation)
         rows = rows_of(layer.x, experts, layer.compute_dtype)
         self.roundings = roundings = ROUNDINGS[rows]
-        self.matrices = {name: self._matrix(name) for name in ("gate", "up", "down")}
+        self.matrices = {name: self._matrix(name, rows) for name in ("gate", "up", "down")}
         self.rows = roundings.rows(tokens, self.arithmetic)
         self.gate, self.up = self._project(self.rows, "gate"), self._project(self.rows, "up")
         activated = self._of_gate_and_up(self.activation, abs(self.gate.value * self.up.value))
@@ -208,12 +218,14 @@ class _Pass:
         """As a factor of the backward pass."""
         return factor.widened(self.roundoff)
 
-    def _matrix(self, name):
+    def _matrix(self, name, rows):
         stored = getattr(self.experts, name)
-        matrix = Bounded.exactly(values(stored, index=self.e))
-        matrix = matrix.T if self.experts.layout == "in_out" else matrix
-        rounding = self.roundings.codes if hasattr(stored, "qvalue") else self.roundings.masters
-        return rounding(matrix, self.arithmetic)
+        if hasattr(stored, "qvalue"):
+            matrix = decoded(stored, rows, self.arithmetic, self.e)
+        else:
+            matrix = Bounded.exactly(values(stored, self.e))
+            matrix = self.roundings.masters(matrix, self.arithmetic)
+        return matrix.T if self.experts.layout == "in_out" else matrix
 
     def _project(self, rows, name):
         result = product(rows, self.matrices[name].T, self.arithmetic)

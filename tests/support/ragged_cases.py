@@ -10,21 +10,22 @@ import jax_megamoe as mm
 from support import oracle, tolerance
 from support.bounded import Bounded, product
 from support.moe_cases import to_numpy
+from support.quantisers import QUANTISERS
 
 BF16, F16, F32, E4M3 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
 
 QUANTISED = {
-    "fp8": (E4M3, (128, 128), {}),
-    "mxfp4": (jnp.float4_e2m1fn, (1, 32), {"scale_dtype": jnp.float8_e8m0fnu}),
-    "int4": (jnp.int4, (1, 64), {"scale_dtype": BF16}),
-    "int8": (jnp.int8, (1, None), {}),
+    "fp8": lambda w: mm.quantize(w, E4M3, (128, 128)),
+    "mxfp4": lambda w: mm.quantize(w, jnp.float4_e2m1fn, (1, 32), scale_dtype=jnp.float8_e8m0fnu),
+    "int4": lambda w: mm.quantize(w, jnp.int4, (1, 64), scale_dtype=BF16),
+    "int8": lambda w: mm.quantize(w, jnp.int8, (1, None)),
+    **QUANTISERS,
 }
 
 
 def quantised(name, groups=8, n=200, k=160):
-    qtype, block, options = QUANTISED[name]
     weights = draw(groups, n, k, dtype=F32) * np.exp2(draw(groups, n, 1, dtype=F32))
-    return to_numpy(mm.quantize(weights, qtype, block, **options))
+    return to_numpy(QUANTISED[name](weights))
 
 
 def draw(*shape, dtype=BF16):
@@ -53,7 +54,7 @@ def check(implementation, lhs, rhs, sizes, transpose=False, out=None, least_erro
     arithmetic = arithmetic._replace(accumulator=max(arithmetic.accumulator, least_error))
     a, b = Bounded.exactly(oracle.values(lhs)), Bounded.exactly(oracle.values(rhs))
     if isinstance(rhs, mm.QArray) and rows in ("bfloat16", "float16"):
-        b = oracle.ROUNDINGS[rows].codes(b, arithmetic)
+        b = oracle.decoded(rhs, rows, arithmetic)
     # A sum across the groups of scales needs each weight decoded, on the CPU kernel too.
     decoding = 2**-8 * (implementation == "cpu" and isinstance(rhs, mm.QArray))
     dy = draw(len(a.value), rhs.shape[1 if transpose else 2])

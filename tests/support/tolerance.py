@@ -47,14 +47,15 @@ FP8 = {
 
 
 _DECODING, _DECODING_GPU = (each._replace(rounds_weights=True) for each in (_FLOAT32, _GPU))
+_HOPPER, _HOPPER_GPU = (each._replace(scales_sums=True) for each in (_DECODING, _DECODING_GPU))
 
 # With other rows Hopper accumulates in float32. The figures are for 16-bit ones.
 _OTHERS = {
     "reference": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
     "cpu": Tolerance(_FLOAT32, median=2e-4, bias=1e-5),
     "xla": Tolerance(_DECODING, median=1e-3, bias=2e-5),
-    "interpret": Tolerance(_DECODING, median=1e-3, bias=2e-5),
-    "cuda": Tolerance(_DECODING_GPU, median=2e-3, bias=1e-4),
+    "interpret": Tolerance(_HOPPER, median=1e-3, bias=2e-5),
+    "cuda": Tolerance(_HOPPER_GPU, median=2e-3, bias=1e-4),
     "reference on a GPU": Tolerance(_DECODING_GPU, median=2e-3, bias=1e-4),
 }
 

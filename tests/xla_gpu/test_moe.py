@@ -4,10 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P, ShapeDtypeStruct, lax
 from support import h100
 from support.moe_formats import FORMS
+from support.quantisers import QUANTISERS
 
 import jax_megamoe as mm
 from jax_megamoe.runtime import kernel_call
@@ -90,6 +92,10 @@ def in_format(name, leading, intermediate=INTERMEDIATE):
     form = FORMS[name]
 
     def make():
+        if form.weights in QUANTISERS:  # They compute in NumPy, so one expert stands for all.
+            gate = np.ones((intermediate, HIDDEN), np.float32)
+            one = jax.tree.map(QUANTISERS[form.weights], mm.Experts(gate, gate, gate.T))
+            return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, leading + leaf.shape), one)
         gate = jnp.zeros((*leading, intermediate, HIDDEN), jnp.bfloat16)
         if isinstance(form.weights, str):
             return mm.Experts(gate, gate, gate.mT).quantize(form.weights)
@@ -107,7 +113,7 @@ def test_no_format_is_copied_or_widened(name):
     model = functools.partial(through_layers, layer)
     program = h100.compile_for_one(model, x.update(dtype=form.x_dtype), *routing, stack)
     assert_only_our_kernels(program, LAYERS, 8 * MIB)
-    bits = {"fp8": 8.01, "mxfp4": 4.25, "int4": 4.5, "int8": 8.02}.get(form.weights, 16)
+    bits = 8.02 if form.weights == "int8" else form.bits  # Its rows are long here.
     assert program.argument_bytes <= 3 * LAYERS * EXPERTS * MATRIX * bits / 8 + 4 * MIB
 
 

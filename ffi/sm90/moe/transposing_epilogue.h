@@ -31,7 +31,7 @@ class TransposingEpilogue {
       : layer_(layer), tile_(tile), staging_(staging), first_column_(warp * kWarpRows) {}
 
   DEVICE void finish_down(Totals& totals) {
-    apply_outer_scales(totals);
+    if constexpr (!kForm.scaled) apply_outer_scales(totals);
     add_biases(totals);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -47,7 +47,7 @@ class TransposingEpilogue {
   }
 
   DEVICE void finish_gate_up(Totals& totals) {
-    apply_outer_scales(totals);
+    if constexpr (!kForm.scaled) apply_outer_scales(totals);
     add_biases(totals);
     activate(totals[0], totals[1], layer_.problem.activation);
     for_each_row(totals[0], [&](RowBlock& block, int row_idx, uint8_t* row) {
@@ -67,13 +67,12 @@ class TransposingEpilogue {
  private:
   // Also zeroes the columns past the edge, where zero points have made weights of the zero codes.
   DEVICE void apply_outer_scales(Totals& totals) const {
-    if constexpr (kForm.scaled) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Weights& weights = weights_of(layer_, tile_, half);
       const bool inside = first_column_of<Format>(tile_, half) + first_column_ < weights.columns;
-      const float* outer = weights.outer_scales;
-      const float factor = !inside ? 0 : outer ? hw::load_constant(outer + tile_.matrix) : 1;
+      if (inside && !weights.outer_scales) continue;
+      const float factor = inside ? hw::load_constant(weights.outer_scales + tile_.matrix) : 0;
 #pragma unroll
       for (float& total : totals[half]) total *= factor;
     }

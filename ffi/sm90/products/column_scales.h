@@ -21,6 +21,11 @@ class GridWalk {
         last_group_((weights.depth - 1) >> group_shift_),
         skew_(column * column_bits() % 32u) {}
 
+  // Or the compiler would work these out again in every step of a math warp.
+  DEVICE void pin() {
+    group_shift_ = hw::from_here_on(group_shift_), skew_ = hw::from_here_on(skew_);
+  }
+
   DEVICE int column_bits() const { return (last_group_ + 1) * bits_; }
   DEVICE int skew() const { return skew_; }
 
@@ -75,14 +80,15 @@ class GridSource {
 
   DEVICE void fetch(ColumnScales<Config::kColumns>& staged) {
     static_assert(Config::kHalfColumns == 4 * hw::kWarpSize && kWidthMultiple == 2 * hw::kWarpSize);
-    if (!starts_[0]) return;
+    if (kGrid == &Weights::zero_points && !starts_[0]) return;
     const int first = walk_.first_word(), last = walk_.bit_of(kDecodedStepDepth - 1) / 32u;
 #pragma unroll 1
     for (int word = first; word <= last; ++word) {
       auto* line = staged.words[kFirstWord + word - first] + hw::lane_idx();
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int half = i / 4, offset = (is_short_[half] ? i % 2 : i % 4) * stride_;
+        const int half = i / 4;
+        const uint32_t offset = (is_short_[half] ? i % 2 : i % 4) * stride_;
         hw::copy_async<4>(line + i * hw::kWarpSize, starts_[half] + offset + 4 * word);
       }
     }
@@ -92,7 +98,7 @@ class GridSource {
  private:
   GridWalk walk_;
   const uint8_t* starts_[2];
-  int stride_;
+  uint32_t stride_;   // Signed, the offsets would take more registers than the loader has.
   bool is_short_[2];  // It has only 64 columns.
 };
 
@@ -108,7 +114,9 @@ class GridReader {
   DEVICE GridReader(const Weights& weights, Dtype dtype, int first_word = 0)
       : walk_(weights, dtype, fragment_row(0)),
         first_word_(first_word),
-        first_weight_(hw::from_here_on(hw::lane_idx() % 4 * kMinGroup)) {}
+        first_weight_(hw::from_here_on(hw::lane_idx() % 4 * kMinGroup)) {
+    walk_.pin();
+  }
 
   DEVICE void next_step() {
     bit_ = walk_.bit_of(first_weight_) + 32 * (first_word_ - walk_.first_word());

@@ -24,9 +24,10 @@ struct ThreadCodes {
   }
 
   DEVICE ThreadCodes(const uint8_t* half, int math_warp) {
+    const int swizzle = kColumnBytes == hw::kBoxBytes ? fragment_row(0) : 0;  // The column, mod 8
 #pragma unroll
     for (int idx = 0; idx < 2; ++idx) {
-      const int own = column(math_warp, idx), swizzle = kColumnBytes == hw::kBoxBytes ? own % 8 : 0;
+      const int own = column(math_warp, idx);
       const auto* line = reinterpret_cast<const hw::Bytes16*>(half + own * kColumnBytes);
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {

@@ -1,4 +1,7 @@
-// Quantised weights by bf16 or f16 rows. A kernel takes two types of codes, of one size.
+// Quantised weights by bf16 or f16 rows.
+//
+// A kernel takes one dtype of rows and two types of codes, of one size. That makes up to four
+// products, and no more would fit: ptxas keeps 16 registers for each through the loop over tiles.
 #include "sm90/products/decoded.h"
 
 #include "sm90/moe/kernel.h"
@@ -9,12 +12,12 @@ namespace decoded {
 
 inline constexpr RowForm kForm = {.scaled = false, .permuted = true};
 
-template <const TileShape& kShape, Dtype kIntegers, Dtype kFloats>
+template <const TileShape& kShape, Dtype kIntegers, Dtype kFloats, Dtype kRowDtype>
 struct Format : Tiling<kShape, kForm, bits_of(kIntegers)> {
   using ScaleSource = DecodedScaleSource<typename Format::Config>;
 
   static bool takes(const MoeFormat& format) {
-    return is_16_bit(format.rows) && (format.weights == kIntegers || format.weights == kFloats);
+    return format.rows == kRowDtype && (format.weights == kIntegers || format.weights == kFloats);
   }
 
   static void require_scales(const MoeProblem& problem) {
@@ -34,37 +37,43 @@ struct Format : Tiling<kShape, kForm, bits_of(kIntegers)> {
   static DEVICE void with_product(const Params& params, const Tile& tile, Body&& body) {
     const Weights& weights = weights_of(params, tile, 0);
     with_either<kIntegers, kFloats>(params.problem.format.weights, [&](auto codes) {
-      with_16_bit(params.problem.format.rows, [&](auto rows) {
-        constexpr Dtype kCodes = decltype(codes)::value, kRows = decltype(rows)::value;
-        if constexpr (kCodes != Dtype::kE4m3) {
-          if (hw::all_lanes(weights.zero_points || weights.outer_scales)) {
-            return body(Decoded<kCodes, kRows, true>(weights));
-          }
+      constexpr Dtype kCodes = decltype(codes)::value;
+      if constexpr (kCodes != Dtype::kE4m3) {
+        if (hw::all_lanes(weights.zero_points || weights.outer_scales)) {
+          return body(Decoded<kCodes, kRowDtype, true>(weights));
         }
-        body(Decoded<kCodes, kRows, false>(weights));
-      });
+      }
+      body(Decoded<kCodes, kRowDtype, false>(weights));
     });
   }
 };
 
-template <const TileShape& kShape>
-using FourBit = Format<kShape, Dtype::kS4, Dtype::kE2m1>;
+template <const TileShape& kShape, Dtype kRowDtype = Dtype::kBf16>
+using FourBit = Format<kShape, Dtype::kS4, Dtype::kE2m1, kRowDtype>;
 inline constexpr TileShape kSmall4Bit = {.name = "small", .rows = 32, .columns = 256, .stages = 7};
 inline constexpr TileShape kMedium4Bit = {
     .name = "medium", .rows = 64, .columns = 256, .stages = 5};
 inline constexpr TileShape kLarge4Bit = {.name = "large", .rows = 96, .columns = 256, .stages = 4};
 
-template <const TileShape& kShape>
-using EightBit = Format<kShape, Dtype::kS8, Dtype::kE4m3>;
+template <const TileShape& kShape, Dtype kRowDtype = Dtype::kBf16>
+using EightBit = Format<kShape, Dtype::kS8, Dtype::kE4m3, kRowDtype>;
 inline constexpr TileShape kSmall8Bit = {.name = "small", .rows = 32, .columns = 256, .stages = 4};
 inline constexpr TileShape kLarge8Bit = {.name = "large", .rows = 96, .columns = 256, .stages = 3};
+
+// Reports tell kernels apart by the names of their shapes.
+inline constexpr TileShape kSmall4BitF16 = kSmall4Bit, kMedium4BitF16 = kMedium4Bit,
+                           kLarge4BitF16 = kLarge4Bit, kSmall8BitF16 = kSmall8Bit,
+                           kLarge8BitF16 = kLarge8Bit;
 
 }  // namespace decoded
 
 std::span<const Variant> decoded_variants() {
   using namespace decoded;
+  using enum Dtype;
   return variants_of<FourBit<kSmall4Bit>, FourBit<kMedium4Bit>, FourBit<kLarge4Bit>,
-                     EightBit<kSmall8Bit>, EightBit<kLarge8Bit>>();
+                     EightBit<kSmall8Bit>, EightBit<kLarge8Bit>, FourBit<kSmall4BitF16, kF16>,
+                     FourBit<kMedium4BitF16, kF16>, FourBit<kLarge4BitF16, kF16>,
+                     EightBit<kSmall8BitF16, kF16>, EightBit<kLarge8BitF16, kF16>>();
 }
 
 }  // namespace megamoe::moe
