@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 
 class Format(NamedTuple):
-    """`weights` is a float dtype, or a name that `Experts.quantize` takes."""
+    """`weights` is a float dtype, or a name that `MoE(quantize=)` takes."""
 
     weights: Any
     compute_dtype: Any = None
@@ -52,7 +52,7 @@ def experts(shape: LayerShape) -> mm.Experts:
 
 def experts_in(shape: LayerShape, form: Format) -> mm.Experts:
     if isinstance(form.weights, str):
-        return experts(shape).quantize(form.weights)
+        return layers.quantized(experts(shape), form.weights)
     matrices = jax.tree.leaves(experts(shape))
     if form.layout == "in_out":
         matrices = [matrix.mT for matrix in matrices]

@@ -12,6 +12,7 @@ Weights read_w(Call& call, int k, int n) {
           " and n=", n);
   const bool depth_first = !call.integer_attribute("transpose_w", 0, 1);
   const Weights w = read_weights(call, "w", {}, n, k, depth_first);
+  require(!w.zero_points && !w.outer_scales, "it takes no zero points and no NVFP4 weights");
   const int last_axis = depth_first ? n : k;
   require(bits_of(w.dtype) > 4 || last_axis % 2 == 0,
           "it needs an even last axis in 4-bit weights, got ", last_axis);

@@ -22,17 +22,21 @@ class Arena {
     return reinterpret_cast<T*>(start);
   }
 
-  Rows take_rows(const Product& product, int count, int width) {
+  Rows take_rows(const Product& product, int count, int width, bool with_sums) {
     const int64_t blocks = int64_t{count} * ceil_div(width, kScaleBlock);
-    return {take<uint8_t>(blocks * product.row_block_bytes), count};
+    uint8_t* start = take<uint8_t>(blocks * (product.row_block_bytes + with_sums * kSumBytes));
+    float* sums = reinterpret_cast<float*>(start + blocks * product.row_block_bytes);
+    return {start, count, with_sums ? sums : nullptr};
   }
 
   // The most that one row takes, with any product.
   static constexpr int64_t row_bytes(int64_t width) {
-    return ceil_div(width, kScaleBlock) * sizeof(RowBlock<float>);
+    return ceil_div(width, kScaleBlock) * (sizeof(RowBlock<float>) + kSumBytes);
   }
 
  private:
+  static constexpr int kSumBytes = kBlockSpans * sizeof(float);
+
   uint8_t* free_;
 };
 

@@ -26,11 +26,12 @@ int max_chunk_rows(const MatmulProblem& problem) {
   return std::clamp<int64_t>(std::min(wanted, kMostChunkBytes / row_bytes), 1, problem.num_rows);
 }
 
-// The quickest products of bytes cannot negate -128. The one in f32 can, and gives the same bits.
+// The quickest products of bytes can neither negate -128 nor take NVFP4's short spans. The one in
+// f32 can, and gives the same bits.
 Dtype rows_dtype(const MatmulProblem& problem) {
+  if (problem.x_dtype != Dtype::kS8) return problem.x_dtype;
   const size_t size = int64_t{problem.num_rows} * problem.w.depth;
-  const bool has_least = problem.x_dtype == Dtype::kS8 && std::memchr(problem.x, 0x80, size);
-  return has_least ? Dtype::kF32 : problem.x_dtype;
+  return problem.w.outer_scales || std::memchr(problem.x, 0x80, size) ? Dtype::kF32 : Dtype::kS8;
 }
 
 Product product_of(const MatmulProblem& problem, const InstructionSet& isa) {
@@ -94,8 +95,9 @@ void run_grouped_matmul(const MatmulProblem& problem, const std::vector<Group>& 
   const auto run_chunk = [&](const std::vector<Group>& batches, int num_rows) {
     Arena arena(scratch);
     const auto chunk_of = [&](const MatmulProblem& term, const Product& product) {
+      const bool with_sums = term.w.zero_points && !product.dequantize;
       return MatmulChunk{&term, &product, batches.front().first_row,
-                         arena.take_rows(product, num_rows, term.w.depth)};
+                         arena.take_rows(product, num_rows, term.w.depth, with_sums)};
     };
     MatmulChunk chunk = chunk_of(problem, product), update;
     if (problem.update) chunk.update = &(update = chunk_of(*problem.update, of_update));

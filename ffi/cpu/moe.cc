@@ -53,10 +53,11 @@ class Plan {
     const int64_t num_slots = int64_t{num_tokens} * slots_per_token(shape_);
     row_of_slot_ = arena_.take<int32_t>(num_slots);
     token_of_row_ = arena_.take<int32_t>(num_slots);
+    const bool with_sums = problem.routed.gate.zero_points || problem.shared.gate.zero_points;
     chunk = {.problem = &problem,
              .product = &product,
              .first_token = first_token,
-             .tokens = arena_.take_rows(product, num_tokens, shape_.hidden),
+             .tokens = arena_.take_rows(product, num_tokens, shape_.hidden, with_sums),
              .row_of_slot = row_of_slot_,
              .token_of_row = token_of_row_,
              .results = arena_.take<uint8_t>(num_slots * result_bytes(problem))};
@@ -111,7 +112,8 @@ class Plan {
     const int64_t layer = std::clamp(*problem_.layer, 0, stack.num_layers - 1);
     const int64_t index = layer * stack.num_experts + expert - (is_shared ? shape_.num_experts : 0);
     split_evenly(num_rows, kMaxTileRows, [&](int first, int size) {
-      const Rows intermediate = arena_.take_rows(*chunk.product, size, stack.intermediate);
+      const Rows intermediate =
+          arena_.take_rows(*chunk.product, size, stack.intermediate, stack.down.zero_points);
       batches_.push_back({&stack, index, first_row + first, intermediate});
     });
   }
@@ -138,6 +140,9 @@ void run_chunk(const Plan& plan, const Steps& steps, const Threads& threads) {
 
 int64_t moe_scratch_bytes(const MoeProblem& problem) {
   product_of(problem.format, kPortable);
+  const auto is_not_nvfp4 = [](const Weights& weights) { return !weights.outer_scales; };
+  require(problem.format.rows != Dtype::kS8 || problem.all_weights(is_not_nvfp4),
+          "it has no kernel for NVFP4 weights by int8 rows");
   return max_chunk_tokens(problem) * token_bytes(problem) + Plan::kArrays * Arena::kSlack;
 }
 

@@ -8,6 +8,11 @@
 
 namespace megamoe::cpu {
 
+// Where a block has a number for each span, the whole block's is followed by those of its halves
+// and then its quarters.
+inline constexpr int kBlockSpans = 7;
+constexpr int first_of_span(int span) { return kScaleBlock / span - 1; }
+
 // 128 channels of one row, rounded to its dtype, in the type and the order that a product
 // multiplies.
 template <class Operand>
@@ -15,15 +20,17 @@ struct RowBlock {
   Operand operands[kScaleBlock];
   float scale;
   // What each span's sum starts from, if the weights have an offset that it must cancel.
-  int32_t starts[7];
-
-  // The whole block is followed by its halves and then its quarters.
-  static constexpr int first_start(int span) { return kScaleBlock / span - 1; }
+  int32_t starts[kBlockSpans];
 };
 
 struct Rows {
   void* blocks;  // [ceil(width / 128), count]
   int count;
+  float* sums = nullptr;  // Of each block's spans, scaled. Only for rows that meet zero points.
+
+  float* sums_at(int block_idx, int row) const {
+    return sums + (int64_t{block_idx} * count + row) * kBlockSpans;
+  }
 
   template <class Operand>
   [[gnu::always_inline]] RowBlock<Operand>& at(int block_idx, int row) const {
@@ -55,7 +62,7 @@ struct Panel {
   const float* scales;  // [ceil(depth / span), kPanelVectors] vectors
   int block_idx;
   int columns;  // The totals of any others are left undefined.
-  int depth;    // A multiple of 32, or for floats of 8.
+  int depth;    // A multiple of `depth_multiple`.
   int span;     // The depth over which neither the weights' nor the rows' scale changes.
 };
 
@@ -81,7 +88,7 @@ struct Product {
 
 // Whether the scales have a geometry that a `Panel` can hold.
 constexpr bool scales_apply_to_sums(const Weights& matrix) {
-  return !matrix.scales || (matrix.group >= kMinGroup &&
+  return !matrix.scales || (matrix.group >= kNvfp4Group &&
                             (matrix.block_columns == 1 || matrix.block_columns >= kScaleBlock));
 }
 

@@ -79,6 +79,8 @@ int64_t ragged_dot_scratch_bytes(const UpdatedDot& problem) {
   require_widths(problem.out_width(), problem.low.width);
   require(bits_of(rhs.dtype) > 4 || rhs.depth % 2 == 0,
           "it needs an even last axis in 4-bit weights, got ", rhs.depth);
+  require(!rhs.zero_points || bits_of(rhs.dtype) > 4 || rhs.columns % 2 * rhs.groups() % 2 == 0,
+          "it needs an even number of 4-bit zero points in each matrix");
   return matmul_scratch_bytes(as_matmul(problem, update_of(problem)));
 }
 

@@ -91,9 +91,11 @@ inline Weights matrix_at(Weights stack, int64_t index) {
     array = static_cast<const uint8_t*>(array) + index * elements * bits_of(dtype) / 8;
   };
   skip(stack.codes, stack.dtype, int64_t{stack.columns} * stack.depth);
-  if (stack.scales) {
-    skip(stack.scales, stack.scale_dtype, int64_t{stack.column_blocks()} * stack.groups());
-  }
+  if (!stack.scales) return stack;
+  const int64_t grid = int64_t{stack.column_blocks()} * stack.groups();
+  skip(stack.scales, stack.scale_dtype, grid);
+  if (stack.zero_points) skip(stack.zero_points, stack.dtype, grid);
+  if (stack.outer_scales) stack.outer_scales += index;
   return stack;
 }
 

@@ -9,6 +9,7 @@ from support import number_formats as nf
 from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
+from jax_megamoe.quant.nested import NestedQArray
 from jax_megamoe.ragged import primitive
 from jax_megamoe.ragged.gather import take_rows
 from jax_megamoe.ragged.operands import Operands, Provider, Update
@@ -26,6 +27,12 @@ WEIGHTS = {
     "mxfp4": (nf.E2M1, (1, 32), nf.E8M0),
     "int4": (nf.INT4, (1, 64), BF16),
     "int8": (np.int8, (1, 256), F16),
+}
+ZERO_POINTS = {
+    "int4 in 32": (nf.INT4, 32),
+    "int4 in 128": (nf.INT4, 128),
+    "int8 in 32": (np.int8, 32),
+    "int8 in 512": (np.int8, 512),
 }
 
 
@@ -92,6 +99,42 @@ def test_the_input_gradient_through_quantised_weights(name, dtype, instruction_s
         rows_of(n, dtype),
     )
     np.testing.assert_array_equal(input_gradient(rhs, dy), exact_product(dy, values).astype(dtype))
+
+
+def with_further_grid(name, n, k):
+    """Weights with outer scales or zero points, and their values, which are short in bits."""
+    qtype, group = {"nvfp4": (nf.E2M1, 16), **ZERO_POINTS}[name]
+    codes, grid = integers(len(SIZES), n, k), integers(len(SIZES), n, -(-k // group))
+    scales = np.exp2(grid // 3)
+
+    def spread(grid):
+        return grid.repeat(group, 2)[..., :k]
+
+    if name == "nvfp4":
+        outer = np.exp2(np.arange(len(SIZES), dtype=F32))[:, None, None]
+        rhs = NestedQArray(codes.astype(qtype), scales.astype(nf.E4M3), outer, block=(1, group))
+        return rhs, codes * spread(scales) * outer
+    zero_points = np.random.default_rng(0).integers(-8, 8, grid.shape)
+    leaves = codes.astype(qtype), scales.astype(BF16), zero_points.astype(qtype)
+    return mm.QArray(*leaves, block=(1, group)), (codes - spread(zero_points)) * spread(scales)
+
+
+@pytest.mark.parametrize("k", [12, 330, 1354])
+@pytest.mark.parametrize("name", ["nvfp4", *ZERO_POINTS])
+def test_outer_scales_and_zero_points_at_any_width(name, k, instruction_set):
+    """Each depth ends inside a group, and has an odd number of them."""
+    rhs, values = with_further_grid(name, 70, k)
+    lhs, dy = rows_of(k, BF16), rows_of(70, F32)
+    expected = exact_product(lhs, values.mT)
+    np.testing.assert_array_equal(product(lhs, rhs, True), expected)
+    in_bytes = mm.QArray(integers(ROWS, k).astype(np.int8), np.full((1, 1), 2, F32))
+    np.testing.assert_array_equal(product(in_bytes, rhs, True), 2 * expected)
+    np.testing.assert_array_equal(input_gradient(rhs, dy), exact_product(dy, values))
+
+
+def test_zero_points_that_end_inside_a_byte_are_refused():
+    with pytest.raises(NotImplementedError, match="an even number of 4-bit zero points"):
+        product(rows_of(32, BF16), with_further_grid("int4 in 32", 5, 32)[0], True)
 
 
 def test_int8_rows_may_hold_the_least_code(instruction_set):

@@ -111,6 +111,21 @@ def test_the_kernels_take_these_formats(format, implementation):
     )
 
 
+@pytest.mark.parametrize("implementation", [None, "interpret"])
+@pytest.mark.parametrize("format", ["nvfp4", "int4_1x128_f16_zp"])
+def test_a_layer_and_its_gradient_reach_the_kernels(format, implementation):
+    x, kernel = X.astype(jnp.bfloat16), implementation or "cpu"
+    block, reference = (
+        make(format, shared_intermediate=128, implementation=name)
+        for name in (implementation, "reference")
+    )
+    forward = jax.jit(lambda x: block(x)).lower(x).as_text()
+    backward = jax.jit(jax.grad(lambda x: block(x).sum())).lower(x).as_text()
+    assert forward.count(f"moe_{kernel}") == 1 and f"ragged_dot_{kernel}" in backward
+    assert "stablehlo.while" not in forward + backward  # As the reference has, over the experts.
+    assert_tokens_close(block(x), reference(x), (0.01, 0.01))
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "e4m3_1xall_bf16", "int4_1x128_f16_zp"])
 def test_a_call_widens_neither_all_the_codes_nor_all_the_scales(format):
     module = linen.MoE(256, 256, 512, 2, quantize=format)

@@ -11,6 +11,8 @@
 namespace megamoe::cpu {
 namespace {
 
+constexpr uint32_t kOdd = 0xFFFF0000;  // Of a pair of depths.
+
 // Intel's manual fixes the order in which TDPBF16PS adds. The even and the odd depths of a part,
 // which is the instruction's 32, are summed apart, added to each other, and then to the parts
 // before.
@@ -27,7 +29,6 @@ struct Amx : Bf16LookUps {
   static constexpr int kRegisters = 32, kDecodingRows = 2, kPartDepth = amx::kDepth;
 
   static MEGAMOE_INLINE Sums multiply_add(Sums sums, Bits weights, Bits inputs) {
-    constexpr uint32_t kOdd = 0xFFFF0000;
     sums.even = _mm512_fmadd_ps(Floats(weights << 16), Floats(inputs << 16), sums.even);
     sums.odd = _mm512_fmadd_ps(Floats(weights & kOdd), Floats(inputs & kOdd), sums.odd);
     return sums;
@@ -36,7 +37,7 @@ struct Amx : Bf16LookUps {
   static MEGAMOE_INLINE Sums end_part(Sums sums) { return {to_floats(sums), Floats{}, Floats{}}; }
 };
 
-// Only bf16 weights can end inside a part. The rows have zeros there already.
+// Only bf16 weights and NVFP4's can end inside a part. The rows have zeros there already.
 Panel with_whole_parts(Panel panel) {
   const int depth = std::exchange(panel.depth, round_up(panel.depth, amx::kDepth));
   Bits* const packs = static_cast<Bits*>(panel.packs);
@@ -46,7 +47,7 @@ Panel with_whole_parts(Panel panel) {
 
 // In place.
 template <class Decoder>
-const Bits* decode(const Panel& panel, Prefetcher& prefetcher) {
+Bits* decode(const Panel& panel, Prefetcher& prefetcher) {
   Bits* packs = static_cast<Bits*>(panel.packs);
   Bits* const operands = operands_of<Amx, Decoder>(packs);
   if constexpr (Decoder::kSteps > 1) {
@@ -64,9 +65,33 @@ const Bits* decode(const Panel& panel, Prefetcher& prefetcher) {
   return operands;
 }
 
+// NVFP4's spans are shorter than a part. But a code times its scale is exact in bf16, so the panel
+// becomes one of such weights.
+template <class Decoder>
+Panel with_scales_inside(Panel panel, Prefetcher& prefetcher) {
+  static constexpr auto kOnes = tabulate<float, kPanelVectors * kLanes>([](int) { return 1; });
+  Bits* pairs = decode<Decoder>(panel, prefetcher);
+  const float* scales = std::exchange(panel.scales, kOnes.data());
+  panel.packs = pairs, panel.span = kScaleBlock;
+  for (int depth = 0; depth < panel.depth; depth += 2) {
+    MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector, ++pairs) {
+      const Floats scale =
+          load<Floats>(scales + (depth / kNvfp4Group * kPanelVectors + vector) * kLanes);
+      *pairs = Bits(Floats(*pairs << 16) * scale) >> 16 | Bits(Floats(*pairs & kOdd) * scale);
+    }
+  }
+  return panel;
+}
+
 template <class Decoder>
 void multiply_by_size(const Panel& ragged, const ChosenRows& rows, Totals totals,
                       Prefetcher& prefetcher) {
+  if constexpr (std::is_same_v<Decoder, cpu::Decoder<Amx, E2m1Codes>>) {
+    if (ragged.span == kNvfp4Group) {
+      const Panel scaled = with_scales_inside<Decoder>(ragged, prefetcher);
+      return multiply_by_size<cpu::Decoder<Amx, Bf16Codes>>(scaled, rows, totals, prefetcher);
+    }
+  }
   const Panel panel = Decoder::kSteps == 1 ? with_whole_parts(ragged) : ragged;
   if (rows.count <= Amx::kDecodingRows) {
     const Pass pass = {panel, rows, totals, prefetcher, static_cast<Bits*>(panel.packs)};

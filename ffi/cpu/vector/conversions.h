@@ -86,6 +86,7 @@ MEGAMOE_INLINE Floats from_codes(Bits codes, Dtype dtype) {
   if (dtype == Dtype::kF32) return Floats(codes);
   if (dtype == Dtype::kE8m0) return from_e8m0(codes);
   if (dtype == Dtype::kS8) return to_floats(Ints(codes << 24) >> 24);
+  if (dtype == Dtype::kS4) return to_floats(Ints(codes << 28) >> 28);
   return dtype == Dtype::kF16 ? from_f16(codes) : from_e4m3(codes);
 }
 

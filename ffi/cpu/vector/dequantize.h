@@ -8,44 +8,54 @@
 namespace megamoe::cpu {
 namespace {
 
-// For a depth-first matrix, in which at least 32 neighbouring columns share their scales.
-class ScalesByDepth {
+// The scales or the zero points of a depth-first matrix, in which at least 16 neighbouring columns
+// share theirs.
+class GridByDepth {
  public:
-  ScalesByDepth(const Weights& matrix, const Area& area, float unit) {
-    const Window window = scales_in(matrix, area);
-    const int bytes = bytes_of(matrix.scale_dtype);
-    const int shift = std::countr_zero(unsigned(matrix.group));
-    for (int part = 0; part < kParts; ++part) {
-      const uint8_t* first = window.start + std::min(part * bytes, window.run_bytes - bytes);
+  // A null grid is all zeros.
+  GridByDepth(const Weights& matrix, const void* grid, Dtype dtype, const Area& area, float unit)
+      : part_shift_(std::countr_zero(unsigned(std::min(matrix.block_columns, +kPanelColumns)))) {
+    if (!grid) {
+      std::memset(values_, 0, sizeof(values_));
+      return;
+    }
+    const int shift = std::countr_zero(unsigned(matrix.group)), bits = bits_of(dtype);
+    const int64_t stride = matrix.column_blocks();
+    for (int part = 0; part < kPanelColumns >> part_shift_; ++part) {
+      const int column = area.first_column + std::min(part << part_shift_, area.columns - 1);
+      const int block_idx = column / matrix.block_columns;
       uint32_t codes[kScaleBlock] = {};
       for (int depth = 0; depth < area.depth; ++depth) {
-        const uint8_t* code = first + (depth >> shift) * window.stride;
-        codes[depth] = bytes == 1   ? *code
-                       : bytes == 2 ? load<uint16_t>(code)
-                                    : load<uint32_t>(code);
+        codes[depth] =
+            code_at(grid, bits, ((area.first_depth + depth) >> shift) * stride + block_idx);
       }
       for (int depth = 0; depth < kScaleBlock; depth += kLanes) {
-        store(scales_[part] + depth,
-              from_codes(load<Bits>(codes + depth), matrix.scale_dtype) * unit);
+        store(values_[part] + depth, from_codes(load<Bits>(codes + depth), dtype) * unit);
       }
     }
   }
 
   MEGAMOE_INLINE float at(int depth, int vector) const {
-    return scales_[vector * kLanes / kMinGroup][depth];
+    return values_[vector * kLanes >> part_shift_][depth];
   }
 
  private:
-  static constexpr int kParts = ceil_div(kPanelColumns, kMinGroup);
+  static MEGAMOE_INLINE uint32_t code_at(const void* grid, int bits, int64_t index) {
+    const uint8_t* code = static_cast<const uint8_t*>(grid) + (index * bits >> 3);
+    if (bits == 4) return *code >> (index & 1) * 4 & 0xF;
+    return bits == 8 ? *code : bits == 16 ? load<uint16_t>(code) : load<uint32_t>(code);
+  }
 
-  alignas(Floats) float scales_[kParts][kScaleBlock];
+  const int part_shift_;
+  alignas(Floats) float values_[kPanelColumns / kNvfp4Group][kScaleBlock];
 };
 
 // As `Product::dequantize`. The values end where the codes do, so they overwrite only those read.
 template <class Decoder, Dtype kValues>
 void* dequantize(const Weights& matrix, const Area& area, void* packs) {
   constexpr int kValuesInPack = 32 / bits_of(kValues);
-  const ScalesByDepth scales(matrix, area, Decoder::kUnit);
+  const GridByDepth scales(matrix, matrix.scales, matrix.scale_dtype, area, Decoder::kUnit);
+  const GridByDepth zero_points(matrix, matrix.zero_points, matrix.dtype, area, 1);
   const Packs* codes = static_cast<Packs*>(packs);
   Packs* const values =
       static_cast<Packs*>(packs) + kScaleBlock / Decoder::kSteps - kScaleBlock / kValuesInPack;
@@ -54,7 +64,8 @@ void* dequantize(const Weights& matrix, const Area& area, void* packs) {
     MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
       const Decoder decoder(Bits((*codes)[vector]));
       const auto value = [&](int step) MEGAMOE_INLINE_LAMBDA {
-        return Floats(decoder[step]) * scales.at(depth + step, vector);
+        const Floats code = Floats(decoder[step]);
+        return (code - zero_points.at(depth + step, vector)) * scales.at(depth + step, vector);
       };
       MEGAMOE_UNROLL for (int step = 0; step < Decoder::kSteps; step += kValuesInPack) {
         Bytes& pack = values[(depth + step) / kValuesInPack][vector];

@@ -17,7 +17,7 @@ void store_row(const MatmulChunk& chunk, int row) {
     const Block block(problem.x, problem.x_dtype, x_row * depth + first, depth - first);
     const float scale =
         problem.x_scales ? problem.x_scales[x_row * num_blocks + block_idx] : problem.x_scale;
-    chunk.product->store_block(chunk.rows, block_idx, row, block.values, scale);
+    block.store_in(chunk.rows, *chunk.product, block_idx, row, scale);
   }
   if (chunk.update) store_row(*chunk.update, row);
 }

@@ -36,7 +36,7 @@ void store_token(const MoeChunk& chunk, int token_idx) {
     Block block(problem.x, problem.x_dtype, token * hidden + first, hidden - first);
     const float scale = problem.x_scales ? problem.x_scales[token * num_blocks + block_idx]
                                          : block.round_to(problem.format.rows);
-    chunk.product->store_block(chunk.tokens, block_idx, token_idx, block.values, scale);
+    block.store_in(chunk.tokens, *chunk.product, block_idx, token_idx, scale);
   }
 }
 
@@ -45,7 +45,7 @@ void store_intermediate(const MoeChunk& chunk, MoeTile tile, int row, const floa
     Block block(values, Dtype::kF32, first, tile.columns - first);
     const float scale = block.round_to(chunk.problem->format.rows);
     const int block_idx = (tile.first_column + first) / kScaleBlock;
-    chunk.product->store_block(tile.batch->intermediate, block_idx, row, block.values, scale);
+    block.store_in(tile.batch->intermediate, *chunk.product, block_idx, row, scale);
   }
 }
 

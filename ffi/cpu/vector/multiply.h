@@ -100,7 +100,7 @@ class Multiplier {
     Bits* operands = operands_of<Isa, Decoder>(pass.packs) + first_vector;
     const float* scales = panel.scales + first_vector * kLanes;
     const Totals totals = {pass.totals[pass.first_row] + first_vector * kLanes, pass.totals.stride};
-    int64_t channel = 0, start_idx = Block::first_start(panel.span);
+    int64_t channel = 0, start_idx = first_of_span(panel.span);
     do {
       Sums sums;
       start(sums, start_idx++);

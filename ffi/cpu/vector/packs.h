@@ -119,7 +119,9 @@ MEGAMOE_OUTLINE void pack_depths(const Window& window, int depth, bool split, Pa
 }
 
 // A panel's depth is a multiple of this: whole turns of the inner loop, and whole groups.
-constexpr int depth_multiple(Dtype codes) { return is_wide_float(codes) ? 8 : kMinGroup; }
+constexpr int depth_multiple(const Weights& matrix) {
+  return !matrix.scales ? 8 : matrix.group == kNvfp4Group ? kNvfp4Group : kMinGroup;
+}
 
 // Fills a panel's packs from an area of at most its size, with zeros up to `depth`.
 class Packer {

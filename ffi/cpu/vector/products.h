@@ -28,7 +28,7 @@ constexpr Operand strided_channel(int index) {
 }
 
 inline void fill_starts(RowBlock<int8_t>& block, int offset) {
-  constexpr int kFirstQuarter = RowBlock<int8_t>::first_start(kMinGroup);
+  constexpr int kFirstQuarter = first_of_span(kMinGroup);
   for (int quarter = 0; quarter < 4; ++quarter) {
     int32_t sum = 0;
     for (int i = 0; i < kMinGroup; ++i) sum += block.operands[quarter * kMinGroup + i];

@@ -7,6 +7,7 @@
 #include "cpu/tiles.h"
 #include "cpu/vector/packs.h"
 #include "cpu/vector/scales.h"
+#include "cpu/vector/zero_points.h"
 
 namespace megamoe::cpu {
 namespace {
@@ -51,7 +52,8 @@ class Projector {
         first_column_(weights.area.first_column),
         totals_(totals),
         packer_(weights.matrix, product.split_packs),
-        scales_(product.dequantize ? kUnscaled : weights.matrix) {
+        scales_(product.dequantize ? kUnscaled : weights.matrix),
+        zero_points_(weights.matrix) {
     if (product.acquire) product.acquire();
   }
 
@@ -82,6 +84,8 @@ class Projector {
         .span = scales_.span()};
     const Totals totals = {totals_.data + (area.first_column - first_column_), totals_.stride};
     product_.multiply(panel, rows_, totals, prefetcher);
+    if (matrix_.zero_points && !product_.dequantize)
+      zero_points_.subtract(area, panel, rows_, totals);
   }
 
   static constexpr Weights kUnscaled = {};
@@ -89,12 +93,13 @@ class Projector {
   const Product& product_;
   const ChosenRows& rows_;
   const Weights& matrix_;
-  const int depth_mask_ = depth_multiple(matrix_.dtype) - 1;
+  const int depth_mask_ = depth_multiple(matrix_) - 1;
   const int first_column_;
   const Totals totals_;
   Prefetcher idle_;
   Packer packer_;
   PanelScales scales_;
+  PanelZeroPoints zero_points_;
 };
 
 Totals zeros_in(float* room, int num_rows, int num_columns) {
@@ -103,7 +108,7 @@ Totals zeros_in(float* room, int num_rows, int num_columns) {
   return totals;
 }
 
-// Also starts to fetch `upcoming`, which the next call will read.
+// Leaves out the outer scale. Also starts to fetch `upcoming`, which the next call will read.
 MEGAMOE_OUTLINE void add_product(const Product& product, const ChosenRows& rows,
                                  const Submatrix& weights, const Submatrix& upcoming,
                                  Totals totals) {
@@ -116,11 +121,14 @@ MEGAMOE_OUTLINE void add_product(const Product& product, const ChosenRows& rows,
   }
 }
 
-// The same, into new totals in `room`.
+// The whole product, as new totals in `room`.
 Totals project(const Product& product, const ChosenRows& rows, const Submatrix& weights,
                const Submatrix& upcoming, float* room) {
   const Totals totals = zeros_in(room, rows.count, weights.area.columns);
   add_product(product, rows, weights, upcoming, totals);
+  if (const float* outer = weights.matrix.outer_scales) {
+    std::for_each(totals[0], totals[rows.count], [factor = *outer](float& sum) { sum *= factor; });
+  }
   return totals;
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/arithmetic.h"
+#include "cpu/product.h"
 #include "cpu/vector/conversions.h"
 
 namespace megamoe::cpu {
@@ -27,7 +28,26 @@ struct Block {
     return 1.0f;
   }
 
+  void store_in(const Rows& rows, const Product& product, int block_idx, int row,
+                float scale) const {
+    product.store_block(rows, block_idx, row, values, scale);
+    if (rows.sums) fill_sums(rows.sums_at(block_idx, row), scale);
+  }
+
  private:
+  // In the same order at every vector width.
+  void fill_sums(float* sums, float scale) const {
+    constexpr int kFirstQuarter = first_of_span(kMinGroup);
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      Vector<float, 4> sum = {};
+      for (int i = 0; i < kMinGroup; i += 4) {
+        sum += load<decltype(sum)>(values + quarter * kMinGroup + i);
+      }
+      sums[kFirstQuarter + quarter] = ((sum[0] + sum[1]) + (sum[2] + sum[3])) * scale;
+    }
+    for (int i = kFirstQuarter - 1; i >= 0; --i) sums[i] = sums[2 * i + 1] + sums[2 * i + 2];
+  }
+
   template <class Function>
   MEGAMOE_INLINE void update(Function function) {
     for (int i = 0; i < kScaleBlock; i += kLanes) {

@@ -69,6 +69,7 @@ class PanelScales {
     if (matrix_.scale_dtype == Dtype::kBf16) return unpack<Dtype::kBf16>(first, count);
     if (matrix_.scale_dtype == Dtype::kE8m0) return unpack<Dtype::kE8m0>(first, count);
     if (matrix_.scale_dtype == Dtype::kF16) return unpack<Dtype::kF16>(first, count);
+    if (matrix_.scale_dtype == Dtype::kE4m3) return unpack<Dtype::kE4m3>(first, count);
     unpack<Dtype::kF32>(first, count);
   }
 
@@ -92,7 +93,7 @@ class PanelScales {
   const Weights& matrix_;
   int span_ = kScaleBlock, group_shift_ = 0, groups_ = 0, column_blocks_ = 0, bits_ = 0;
   int bytes_in_panel_ = 0;
-  alignas(Floats) float scales_[kScaleBlock / kMinGroup][kPanelColumns];
+  alignas(Floats) float scales_[kScaleBlock / kNvfp4Group][kPanelColumns];
   Area packed_ = {};  // The weights whose scales are in `packs_`.
   Packs packs_[kLanes];
 };
