@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 from support import number_formats as nf
+from support import oracle
 from support.matmul_cases import BF16, BLOCK, F16, F32, INT8, LINE, MX4, TILE, Case, Quantized
-from support.tolerance import assert_same_bits
+from support.quantisers import nvfp4
+from support.tolerance import assert_same_bits, assert_tokens_close
 
 import jax_megamoe as mm
 
@@ -114,6 +116,19 @@ def test_integer_products_are_exact_at_the_extremes(transpose_w, instruction_set
 def test_rows_in_several_chunks(forms, transpose_w):
     case = Case.random(forms, 1100, 2048, 272, transpose_w=transpose_w, terms="bias")
     case.assert_matches(case.matmul("cpu", out_dtype=F32), "cpu")
+
+
+@either_layout
+def test_nvfp4_is_refused_and_right_by_default(transpose_w):
+    x, w = np.random.default_rng(0).standard_normal((2, 256, 256), F32)
+    w = nvfp4(w)
+    expected = x @ oracle.values(w).T
+    if not transpose_w:
+        w = jax.tree.map(np.transpose, w).in_blocks((16, 1))
+    with pytest.raises(NotImplementedError, match="groups of a multiple of 32"):
+        product(x, w, transpose_w)
+    y = mm.matmul(x, w, transpose_w=transpose_w)
+    assert_tokens_close(y, expected, (1e-5, 1e-5))
 
 
 def compiled_by_default(forms, m, k, n, transpose_w=False):

@@ -2,6 +2,8 @@
 // applied to sums. That is so in an input gradient, which sums across the stored groups.
 #pragma once
 
+#include <optional>
+
 #include "cpu/vector/packs.h"
 #include "cpu/vector/to_f32.h"
 
@@ -12,13 +14,8 @@ namespace {
 // share theirs.
 class GridByDepth {
  public:
-  // A null grid is all zeros.
   GridByDepth(const Weights& matrix, const void* grid, Dtype dtype, const Area& area, float unit)
       : part_shift_(std::countr_zero(unsigned(std::min(matrix.block_columns, +kPanelColumns)))) {
-    if (!grid) {
-      std::memset(values_, 0, sizeof(values_));
-      return;
-    }
     const int shift = std::countr_zero(unsigned(matrix.group)), bits = bits_of(dtype);
     const int64_t stride = matrix.column_blocks();
     for (int part = 0; part < kPanelColumns >> part_shift_; ++part) {
@@ -51,21 +48,26 @@ class GridByDepth {
 };
 
 // As `Product::dequantize`. The values end where the codes do, so they overwrite only those read.
-template <class Decoder, Dtype kValues>
+template <class Decoder, Dtype kValues, bool kHasZeroPoints = false>
 void* dequantize(const Weights& matrix, const Area& area, void* packs) {
+  if (matrix.zero_points && !kHasZeroPoints) {
+    return dequantize<Decoder, kValues, true>(matrix, area, packs);
+  }
   constexpr int kValuesInPack = 32 / bits_of(kValues);
   const GridByDepth scales(matrix, matrix.scales, matrix.scale_dtype, area, Decoder::kUnit);
-  const GridByDepth zero_points(matrix, matrix.zero_points, matrix.dtype, area, 1);
+  std::optional<GridByDepth> zero_points;
+  if (kHasZeroPoints) zero_points.emplace(matrix, matrix.zero_points, matrix.dtype, area, 1);
   const Packs* codes = static_cast<Packs*>(packs);
   Packs* const values =
       static_cast<Packs*>(packs) + kScaleBlock / Decoder::kSteps - kScaleBlock / kValuesInPack;
   const int end = round_up(area.depth, kMinGroup);
   for (int depth = 0; depth < end; depth += Decoder::kSteps, ++codes) {
     MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-      const Decoder decoder(Bits((*codes)[vector]));
+      const Decoder decoder{Bits((*codes)[vector])};
       const auto value = [&](int step) MEGAMOE_INLINE_LAMBDA {
-        const Floats code = Floats(decoder[step]);
-        return (code - zero_points.at(depth + step, vector)) * scales.at(depth + step, vector);
+        Floats code = Floats(decoder[step]);
+        if (kHasZeroPoints) code -= zero_points->at(depth + step, vector);
+        return code * scales.at(depth + step, vector);
       };
       MEGAMOE_UNROLL for (int step = 0; step < Decoder::kSteps; step += kValuesInPack) {
         Bytes& pack = values[(depth + step) / kValuesInPack][vector];
