@@ -32,7 +32,7 @@ QUANTISERS = {
     "int4 zp 32": lambda w: with_zero_points(w, jnp.int4, 32, jnp.bfloat16),
     "int4 zp 64": lambda w: with_zero_points(w, jnp.int4, 64, jnp.float32),
     "int4 zp 128": lambda w: with_zero_points(w, jnp.int4, 128, jnp.float16),
-    "int8 zp": lambda w: with_zero_points(w, jnp.int8, None, jnp.float32),
+    "int8 zp": lambda w: with_zero_points(w, jnp.int8, None, jnp.bfloat16),
     "int8 zp 32": lambda w: with_zero_points(w, jnp.int8, 32, jnp.float16),
 }
 
