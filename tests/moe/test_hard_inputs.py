@@ -46,9 +46,11 @@ def test_column_major_arrays(implementation, form):
 def test_zero_and_tiny_scales_weights_and_tokens(implementation, form):
     case = form.case()
     case = case.but(experts=to_numpy(case.experts))
-    least = 2.0**-127 if form.weights == "mxfp4" else 0
-    case.experts.gate.scale[0::2, 0, 0] = case.experts.down.scale[1::2, 1, 0] = least
-    case.experts.up.scale[1::2, 1, -1] = case.experts.down.scale[0::2, 0, -1] = 1e-20
+    least, tiny = {"mxfp4": (2.0**-127, 1e-20), "nvfp4": (0, 2.0**-9)}.get(form.weights, (0, 1e-20))
+    matrices = case.experts.gate, case.experts.up, case.experts.down
+    gate, up, down = (jax.tree.leaves(matrix)[1] for matrix in matrices)  # The scales, as stored.
+    gate[0::2, 0, 0] = down[1::2, 1, 0] = least
+    up[1::2, 1, -1] = down[0::2, 0, -1] = tiny
     case.weights[3, 0] = case.weights[4] = case.x[5] = case.x[6, :128] = 0
     y = case.run(implementation)
     case.check(y, implementation)
