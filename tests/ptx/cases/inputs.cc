@@ -39,7 +39,8 @@ Array random_scales(size_t size, double typical, Dtype dtype) {
 
 std::string Storage::name() const {
   if (!group) return short_name(codes) + (depth_first ? "[in,out]" : "");
-  return concat(short_name(codes), "(", short_name(scales), " ", block_columns, "x", group, ")");
+  return concat(short_name(codes), "(", short_name(scales), " ", block_columns, "x", group,
+                has_zero_points ? " zp)" : ")");
 }
 
 RandomWeights::RandomWeights(Storage storage, Dtype rows, int matrices, int columns, int depth) {
@@ -49,19 +50,23 @@ RandomWeights::RandomWeights(Storage storage, Dtype rows, int matrices, int colu
              .columns = columns,
              .depth = depth,
              .depth_first = storage.depth_first};
-  Array codes, scales;
+  Array codes, scales, zero_points, outer_scales;
   if (storage.group) {
     weights.scale_dtype = storage.scales;
     weights.block_columns = storage.block_columns;
     weights.group = storage.group;
     codes = random_codes(storage.codes, size);
-    scales = random_scales(matrices * weights.column_blocks() * weights.groups(), typical,
-                           storage.scales);
+    if (storage.scales == kE4m3) outer_scales = random_scales(matrices, typical);
+    scales = random_scales(matrices * weights.column_blocks() * weights.groups(),
+                           outer_scales.data ? 1 : typical, storage.scales);
+    if (storage.has_zero_points) zero_points = random_codes(storage.codes, scales.size);
   } else {
     codes = Array(storage.codes, size, [&](size_t) { return normal() * typical; });
   }
   weights.codes = codes.data;
   weights.scales = scales.data;
+  weights.zero_points = zero_points.data;
+  weights.outer_scales = outer_scales.floats();
 
   const Doubles scale_values = scales.values();
   values.reserve(size);
@@ -72,9 +77,11 @@ RandomWeights::RandomWeights(Storage storage, Dtype rows, int matrices, int colu
             codes[storage.depth_first ? (matrix * depth + k) * columns + column : values.size()];
         if (storage.group) {
           const int block = matrix * weights.column_blocks() + column / storage.block_columns;
-          value *= scale_values[block * weights.groups() + k / storage.group];
+          const int idx = block * weights.groups() + k / storage.group;
+          value = (value - zero_points.or_else(idx, 0)) * scale_values[idx];
           // For 16-bit rows, a weight is scaled in float32 and then rounded to their type.
           if (is_16_bit(rows)) value = rounded(rows, float(value));
+          value *= outer_scales.or_else(matrix, 1);
         }
         values.push_back(value);
       }

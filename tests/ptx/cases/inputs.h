@@ -16,15 +16,20 @@ Array random_codes(Dtype dtype, size_t size);
 double typical_code(Dtype dtype);
 Array random_scales(size_t size, double typical, Dtype dtype = kF32);
 
-// How weights are held. With no `group` they are floats.
+// How weights are held. With no `group` they are floats. e4m3 scales come with outer ones.
 struct Storage {
   Dtype codes, scales = kF32;
   int block_columns = 1, group = 0;
-  bool depth_first = false;
+  bool depth_first = false, has_zero_points = false;
 
   std::string name() const;
 };
 inline constexpr Storage kBlockFp8 = {kE4m3, kF32, 128, 128}, kMxfp4 = {kE2m1, kE8m0, 1, 32};
+inline constexpr Storage kNvfp4 = {kE2m1, kE4m3, 1, kNvfp4Group};
+
+constexpr Storage with_zero_points(Dtype codes, Dtype scales, int group) {
+  return {.codes = codes, .scales = scales, .group = group, .has_zero_points = true};
+}
 
 struct RandomWeights {
   Weights weights;

@@ -206,6 +206,11 @@ void other_formats() {
       {.storage = kBlockFp8, .rows = kBf16},
       {.storage = kBlockFp8, .rows = kF16},
       {.storage = {kS8, kBf16, 1, 64}, .rows = kF16},
+      {.storage = kNvfp4, .rows = kF16},
+      {.storage = with_zero_points(kS4, kF32, 64), .rows = kBf16},
+      {.storage = with_zero_points(kS4, kF16, 32), .rows = kF16},
+      {.storage = with_zero_points(kS8, kBf16, 32), .rows = kBf16},
+      {.storage = with_zero_points(kS8, kF32, 512), .rows = kF16},
   };
   bool is_situ = false;
   for (Case c : formats) {
@@ -227,6 +232,8 @@ void moe_cases() {
   several_shapes(kMxfp4, kE4m3);
   several_shapes(kMxfp4, kBf16);
   several_shapes({kS8, kF32, 1, 512}, kBf16);
+  several_shapes(kNvfp4, kBf16);
+  several_shapes(with_zero_points(kS4, kBf16, 128), kBf16);
   other_formats();
   in_each_config("pool reused", {.storage = kBlockFp8,
                                  .rows = kE4m3,

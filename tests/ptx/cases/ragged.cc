@@ -130,7 +130,8 @@ void ragged_cases() {
   }
   dot_in_each_config(kE4m3, kBlockFp8, true, kF32);
   for (Storage storage :
-       {kBlockFp8, kMxfp4, Storage{kS4, kBf16, 1, 32}, Storage{kS8, kF32, 1, 1024}}) {
+       {kBlockFp8, kMxfp4, Storage{kS4, kBf16, 1, 32}, Storage{kS8, kF32, 1, 1024}, kNvfp4,
+        with_zero_points(kS4, kF16, 32), with_zero_points(kS8, kBf16, 128)}) {
     for (Dtype rows : {kBf16, kF16}) {
       for (bool transposed : {false, true}) dot_in_each_config(rows, storage, transposed, kF32);
     }
