@@ -168,7 +168,6 @@ class Kernel {
     });
     if (rows_left == 0) return;
     loop.load_by_hand([&](Stage<Config>& stage) {
-      hw::sync_warp();  // Every lane has seen the last short step land.
       if (hw::elect_one()) start_outer_boxes(tile, whole_steps, stage, shared_.short_step_landed);
       hw::wait(shared_.short_step_landed, short_steps_.filled());
       short_steps_.advance();
