@@ -1,33 +1,16 @@
 """Two processes of one program save together, and two programs save into one folder."""
 
 import json
-import os
 import pathlib
 import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from support import compressed
 from support import tiny_models as tiny
+from support.children import run_two
 
 from jax_megamoe.checkpoints import load_moe
-
-
-def run_two(*commands):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    children = [
-        subprocess.Popen([sys.executable, *map(str, c)], env=environment, stdout=subprocess.PIPE)
-        for c in commands
-    ]
-    try:
-        outputs = [child.communicate(timeout=300)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
-    assert [child.returncode for child in children] == [0, 0]
-    return outputs
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,10 @@ import json
 import os
 import pathlib
 import socket
-import subprocess
 import sys
 
 import pytest
+from support.children import run_two
 
 
 @pytest.fixture(scope="module")
@@ -15,19 +15,8 @@ def reports():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     script = pathlib.Path(__file__).with_name("two_processes.py")
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    children = [
-        subprocess.Popen(
-            [sys.executable, script, str(port), str(index)], env=environment, stdout=subprocess.PIPE
-        )
-        for index in range(2)
-    ]
-    try:
-        outputs = [child.communicate(timeout=300)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
-    assert [child.returncode for child in children] == [0, 0]
+    commands = ([script, port, index] for index in range(2))
+    outputs = run_two(*commands, PYTHONPATH=os.pathsep.join(sys.path))
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
