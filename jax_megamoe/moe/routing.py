@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_megamoe.quant.constant import constant
-from jax_megamoe.runtime.arguments import INT32_MAX
+from jax_megamoe.runtime.arguments import INT32_MAX, as_array, saturated
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
@@ -49,6 +49,7 @@ def route(
     top_groups: int | None = None,
     group_best: int = 2,
     choose_by: Literal["scores", "logits"] = "scores",
+    topk_ids: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Chooses each token's experts and their weights, in float32.
 
@@ -64,6 +65,9 @@ def route(
         top_groups: choose within this many groups.
         group_best: a group ranks by the sum of its best this many experts.
         choose_by: what `choice_bias` is added to, and what groups are ranked by.
+        topk_ids: `[..., top_k]`, a recorded choice to replay. These experts are used, in this
+            order, with the weights that `logits` give them. An id that names no expert becomes
+            -1, with a weight of 0.
 
     Returns:
         `topk_ids`, int32 `[..., top_k]`, best first with ties to the lower id, and
@@ -76,17 +80,21 @@ def route(
     logits = as_logits(logits, score)
     check_choice(logits.shape[-1], top_k, num_groups, top_groups, group_best, choose_by)
     grouped = top_groups is not None and top_groups < num_groups
+    bias = None if choice_bias is None else _as_choice_bias(choice_bias, logits)
 
-    # Every score rises with its logit, and logits still differ where scores saturate.
-    merit = lax.stop_gradient(logits)
-    if choose_by == "scores" and (choice_bias is not None or grouped):
-        merit = jnp.exp(LOG_SCORES[score](merit))
-    if choice_bias is not None:
-        merit += _as_choice_bias(choice_bias, logits)
-    if top_groups is not None and grouped:
-        merit = _mask_losing_groups(merit, num_groups, top_groups, group_best)
+    if topk_ids is None:
+        # Every score rises with its logit, and logits still differ where scores saturate.
+        merit = lax.stop_gradient(logits)
+        if choose_by == "scores" and (bias is not None or grouped):
+            merit = jnp.exp(LOG_SCORES[score](merit))
+        if bias is not None:
+            merit += bias
+        if top_groups is not None and grouped:
+            merit = _mask_losing_groups(merit, num_groups, top_groups, group_best)
+        topk_ids = _best(merit, top_k)
+    else:
+        topk_ids = recorded_ids(topk_ids, (*logits.shape[:-1], top_k), logits.shape[-1])
 
-    _, topk_ids = lax.top_k(jnp.where(merit == 0, 0, merit), top_k)  # top_k puts -0.0 below 0.0
     if renormalize is None:
         logits, renormalize = constant(logits, ONE_CHOICE) if top_k == 1 else logits, True
     return topk_ids, weigh(logits, topk_ids, score=score, renormalize=renormalize, scale=scale)
@@ -103,21 +111,40 @@ def weigh(
     return jnp.where(topk_ids < 0, 0, weights) * jnp.float32(scale)
 
 
-def sparsemixer(logits: ArrayLike, top_k: int, eps: float) -> tuple[Array, Array]:
+def sparsemixer(
+    logits: ArrayLike, top_k: int, eps: float, topk_ids: Array | None = None
+) -> tuple[Array, Array]:
     """The ids and weights of SparseMixer (Liu et al., 2023) at inference, as Phi-3.5-MoE routes.
 
     Each choice is weighed by a softmax over itself and the experts not yet chosen whose logits are
-    within a relative `2 * eps` of its own.
+    at most a relative `2 * eps` below its own. `topk_ids`, from `recorded_ids`, are replayed.
     """
     logits = as_logits(logits, "softmax")
-    _, topk_ids = lax.top_k(jnp.where(logits == 0, 0, lax.stop_gradient(logits)), top_k)
+    if topk_ids is None:
+        topk_ids = _best(lax.stop_gradient(logits), top_k)
     chosen = jnp.take_along_axis(logits, topk_ids, axis=-1)[..., None]  # [..., K, 1]
     others = logits[..., None, :]
     is_chosen = jax.nn.one_hot(topk_ids, logits.shape[-1], dtype=jnp.int32)
-    taken_before = jnp.cumsum(is_chosen, axis=-2) > is_chosen
+    taken_before = (jnp.cumsum(is_chosen, axis=-2) > 0) & (is_chosen == 0)
     far = chosen - others > 2 * eps * jnp.maximum(jnp.abs(others), chosen)
-    rivals = jnp.where(taken_before | far, -jnp.inf, others - chosen)
-    return topk_ids, 1 / jnp.exp(rivals).sum(axis=-1)
+    rivals = jnp.where(taken_before | far, -4 * _LARGEST_LOGIT, others - chosen)
+    # Its own term is exp(0). A replayed choice may have rivals far above it.
+    weights = -jax.nn.logsumexp(rivals, axis=-1)
+    return topk_ids, jnp.exp(jnp.where(topk_ids < 0, -jnp.inf, weights))
+
+
+def recorded_ids(topk_ids: ArrayLike, shape: tuple[int, ...], num_experts: int) -> Array:
+    """Checked ids of that shape as int32, with -1 in place of each that names no expert."""
+    given = as_array(topk_ids)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"topk_ids must be an integer array; got {given.dtype}")
+    if given.shape != shape:
+        raise ValueError(
+            f"topk_ids has shape {given.shape}; it needs top_k={shape[-1]} ids for each token, "
+            f"{shape}"
+        )
+    ids = saturated(given)
+    return jnp.where((ids >= 0) & (ids < num_experts), ids, -1)
 
 
 def check_choice(
@@ -154,6 +181,10 @@ def check_score(score: str) -> None:
     """Raises unless `score` names a scoring function."""
     if score not in LOG_SCORES:
         raise ValueError(f"score must be one of {', '.join(map(repr, LOG_SCORES))}; got {score!r}")
+
+
+def _best(merit: Array, top_k: int) -> Array:
+    return lax.top_k(jnp.where(merit == 0, 0, merit), top_k)[1]  # top_k puts -0.0 below 0.0
 
 
 def _mask_losing_groups(merit: Array, num_groups: int, top_groups: int, group_best: int) -> Array:

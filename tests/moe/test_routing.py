@@ -84,6 +84,37 @@ def test_sparsemixer_weighs_each_choice_against_its_close_rivals():
     assert np.isfinite(jax.grad(lambda z: sparsemixer(z, 2, 0.01)[1].sum())(logits)).all()
 
 
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_replayed_ids_get_the_weights_of_the_present_logits(score, renormalize):
+    logits = normal(4, 8)
+    recorded = np.array([[7, 0, 3], [2, -1, 5], [8, 2**32 + 1, 4], [-1, -1, -5]])
+    groups = {"num_groups": 2, "top_groups": 1, "choice_bias": normal(8)}
+    ids, weights = mm.route(
+        logits, 3, score=score, renormalize=renormalize, scale=2, topk_ids=recorded, **groups
+    )
+    assert ids.dtype == jnp.int32
+    assert ids.tolist() == [[7, 0, 3], [2, -1, 5], [-1, -1, 4], [-1, -1, -1]]
+    scores = np.array([SCORES[score](row) for row in logits])
+    want = np.where(ids < 0, 0, np.take_along_axis(scores, np.asarray(ids), 1))
+    want /= np.maximum(want.sum(1, keepdims=True), 1e-9) if renormalize else 1
+    np.testing.assert_allclose(weights, 2 * want, rtol=3e-6)
+
+
+def test_sparsemixer_replays_a_choice_that_is_no_longer_the_best():
+    logits = np.array([[1, 2, 0], [0, 500, 0], [3, 2.99, 0], [1, 0, 0], [0, 0, 9]], np.float32)
+    recorded = jnp.array([[0, 1], [0, 1], [-1, 0], [0, 0], [2, -1]])
+
+    def total(logits):
+        weights = sparsemixer(logits, 2, 0.01, recorded)[1]
+        return weights.sum(), weights
+
+    gradient, weights = jax.jit(jax.grad(total, has_aux=True))(logits)
+    want = [[1 / (1 + np.e), 1], [0, 1], [0, 1 / (1 + np.exp(-0.01))], [1, 1], [1, 0]]
+    np.testing.assert_allclose(weights, want, rtol=1e-6)
+    assert np.isfinite(gradient).all()
+
+
 @pytest.mark.parametrize("options", [{}, {"num_groups": 4, "top_groups": 2}])
 def test_ties_go_to_the_lower_id(options):
     logits = np.array([[1] * 8, [-0.0, -0.0, 0, 0, 0, 0, 0, 0], [0, 0, 5, 5, 5, 5, 5, 5]])
@@ -219,6 +250,8 @@ def test_sharded_tokens_give_the_same_statistics_and_gradient(axis_type):
         ({"num_groups": 8, "top_groups": 1}, ValueError, "leaves 1 experts"),
         ({"choice_bias": np.zeros(4)}, ValueError, r"choice_bias has shape \(4,\).*\(8,\)"),
         ({"logits": np.zeros((2, 8), int)}, TypeError, "logits must be a float array"),
+        ({"topk_ids": np.zeros((2, 2))}, TypeError, "topk_ids must be an integer array; got float"),
+        ({"topk_ids": np.zeros((2, 3), int)}, ValueError, r"shape \(2, 3\).*top_k=2.*\(2, 2\)"),
         ({"logits": 1.0}, ValueError, "got a scalar"),
     ],
 )

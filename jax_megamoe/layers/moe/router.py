@@ -22,6 +22,7 @@ class Tokens(NamedTuple):
     x: Array
     token_ids: Array | None
     mask: Array | None
+    topk_ids: Array | None = None  # `[..., top_k]`, a recorded choice to replay.
 
     def unless_padding(self, array: Array, fill: int = 0) -> Array:
         return array if self.mask is None else jnp.where(self.mask[..., None], array, fill)
@@ -117,9 +118,11 @@ class Router(Norms):
             weights += [Weight("global_scale", (1,), dtype, ones)]
         return weights
 
-    def checked_tokens(self, x: Array, token_ids: Any, mask: Any) -> Tokens:
+    def checked_tokens(self, x: Array, token_ids: Any, mask: Any, topk_ids: Any = None) -> Tokens:
         check_input(x, "hidden", self.hidden)
-        if not self.hash_vocab_size:
+        if topk_ids is not None:
+            topk_ids = routing.recorded_ids(topk_ids, (*x.shape[:-1], self.top_k), self.num_choices)
+        if not self.hash_vocab_size or topk_ids is not None:
             token_ids = None
         elif token_ids is None:
             raise ValueError(
@@ -129,7 +132,7 @@ class Router(Norms):
             token_ids = saturated(_per_token("token_ids", token_ids, x, "an integer", "integral"))
         if mask is not None:
             mask = _per_token("mask", mask, x, "a bool or integer", ("bool", "integral")) != 0
-        return Tokens(x, token_ids, mask)
+        return Tokens(x, token_ids, mask, topk_ids)
 
     def route(self, arrays: Arrays, x: Array, tokens: Tokens) -> tuple[Routing, Array]:
         """The routing of `x`, which is in float32, and the joint weights `[..., num_joint]`."""
@@ -165,7 +168,8 @@ class Router(Norms):
             ids = rows.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
             return ids, routing.weigh(logits, ids, **self._scoring())
         if self.sparsemixer_eps is not None:
-            ids, weights = routing.sparsemixer(logits, self.top_k, self.sparsemixer_eps)
+            eps = self.sparsemixer_eps
+            ids, weights = routing.sparsemixer(logits, self.top_k, eps, tokens.topk_ids)
             return ids, weights * jnp.float32(self.scale)
         return routing.route(
             logits,
@@ -175,6 +179,7 @@ class Router(Norms):
             top_groups=self.top_groups,
             group_best=self.group_best,
             choose_by=self.choose_by,
+            topk_ids=tokens.topk_ids,
             **self._scoring(),
         )
 
