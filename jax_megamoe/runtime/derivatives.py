@@ -23,17 +23,20 @@ _ADVICE = "write the layer over mm.ragged_dot, which has them"
 
 @dataclasses.dataclass(frozen=True)
 class Derivative:
-    """Integers and `QArray`s are constants.
+    """Of a primitive's first result. Its others, integers and `QArray`s are constants.
 
     Attributes:
         pull_back: `(operands, wanted, cotangent, options)` gives the gradients. They and `wanted`
             have the structure of `operands`; a gradient that is not wanted may be `None`.
         is_multilinear: Whether the result is linear in each float operand. Then forward mode and
             higher orders work too, and of a wanted operand `pull_back` gets only the type.
+        keeping: `(operands, options)` gives the result in the primitive's place, and the operands
+            for `pull_back`, with further leaves at their end.
     """
 
     pull_back: Callable[[Any, Any, jax.Array, Any], Any]
     is_multilinear: bool = False
+    keeping: Callable[[Any, Any], tuple[Any, Any]] | None = None
 
     def register(self, primitive: Primitive) -> None:
         linear = primitive if self.is_multilinear else _only_for_transposing(primitive)
@@ -45,24 +48,30 @@ class Derivative:
     def _jvp(
         self, primitive: Primitive, linear: Primitive, leaves: Any, tangents: Any, **params: Any
     ) -> Any:
-        result = primitive.bind(*leaves, **params)
-        pairs = enumerate(zip(tangents, _can_vary(params["tree"].unflatten(leaves)), strict=True))
+        operands = params["tree"].unflatten(leaves)
+        pairs = enumerate(zip(tangents, _can_vary(operands), strict=True))
         moving = {i: dot for i, (dot, varies) in pairs if varies and not isinstance(dot, ad.Zero)}
-        if not moving:
-            return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-        if self.is_multilinear:
+        if moving and self.keeping:
+            result, operands = self.keeping(operands, params["options"])
+            results, (leaves, params["tree"]) = jax.tree.leaves(result), jax.tree.flatten(operands)
+        else:
+            results = primitive.bind(*leaves, **params)
+        dots: list[Any] = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
+        if moving and self.is_multilinear:
             terms = (
-                linear.bind(*leaves[:i], moving[i], *leaves[i + 1 :], **params) for i in moving
+                linear.bind(*leaves[:i], moving[i], *leaves[i + 1 :], **params)[0] for i in moving
             )
-            return result, functools.reduce(operator.add, terms)
-        return result, linear.bind(*leaves, *moving.values(), moving=tuple(moving), **params)
+            dots[0] = functools.reduce(operator.add, terms)
+        elif moving:
+            dots[0] = linear.bind(*leaves, *moving.values(), moving=tuple(moving), **params)
+        return results, dots
 
-    def _transpose(self, cotangent: Any, *leaves: Any, **params: Any) -> list[Any]:
+    def _transpose(self, cotangents: Any, *leaves: Any, **params: Any) -> list[Any]:
         wanted = [ad.is_undefined_primal(leaf) for leaf in leaves]
         known = [
             leaf.aval if unknown else leaf for leaf, unknown in zip(leaves, wanted, strict=True)
         ]
-        return self._gradients(known, cotangent, wanted, **params)
+        return self._gradients(known, cotangents[0], wanted, **params)
 
     def _transpose_tangent(
         self, cotangent: Any, *arguments: Any, moving: tuple[int, ...], **params: Any
@@ -92,7 +101,7 @@ def _only_for_transposing(primitive: Primitive) -> Primitive:
 
     @tangent.def_abstract_eval
     def evaluate(*avals: Any, moving: tuple[int, ...], **params: Any) -> Any:
-        return primitive.abstract_eval(*avals[: -len(moving)], **params)[0]
+        return primitive.abstract_eval(*avals[: -len(moving)], **params)[0][0]
 
     def refuse(*arguments: Any, **params: Any) -> NoReturn:
         raise TypeError(f"forward-mode derivatives are not supported: {_ADVICE}")
