@@ -17,6 +17,7 @@ from jax_megamoe.moe.callables import as_static, check_splits
 from jax_megamoe.moe.experts import Experts
 from jax_megamoe.moe.lora import LoRA, checked_lora, of_layer
 from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
+from jax_megamoe.moe.placement import checked_placement, with_places
 from jax_megamoe.moe.primitive import run_moe
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import axes as named_axes
@@ -46,6 +47,7 @@ def mega_moe(
     lora: LoRA | None = None,
     tensor_axis: Any = None,
     ragged_dot: Callable[..., jax.Array] | None = None,
+    placement: Any = None,
 ) -> jax.Array:
     """Sends each token through its experts, and sums their results by weight.
 
@@ -77,6 +79,8 @@ def mega_moe(
         tensor_axis: The mesh axis or axes over which I is split, in the shared experts too.
             Tokens are the same along it, the result is summed over it, and `down_bias` counts once.
         ragged_dot: A function like `lax.ragged_dot_general`, for the products. It implies "xla".
+        placement: The expert in each place of all ranks, as `place_experts` plans it. `experts`
+            is then this rank's run of places, while the ids and `num_experts` stay the model's.
 
     Returns:
         An array of x's shape and dtype, or bfloat16 for a `QArray`.
@@ -104,7 +108,10 @@ def mega_moe(
     tensor_axes = checks.checked_tensor_axes(
         tensor_axis, axes, tokens, experts=experts, shared=shared
     )
-    checks.check_num_experts(num_experts, experts, axes, tensor_axes)
+    if placement is None:
+        checks.check_num_experts(num_experts, experts, axes, tensor_axes)
+    else:
+        placement = checked_placement(placement, experts.num_experts, num_experts, axes)
     check_splits(activation, named_axes.count_ranks(tensor_axes))
     if workspace is not None:
         check_workspace(workspace, "moe", axes)
@@ -127,16 +134,25 @@ def mega_moe(
     )
     apart = shared and arithmetic_apart(shared, experts, out_dtype, compute_dtype)
     operands = Operands(tokens, experts, shared, layer, lora, activation_arguments)
-    return _run(operands, options, apart)
+    return _run(operands, placement, options, apart, num_experts)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _run(operands: Operands, options: Options, apart: Arithmetic | None) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _run(
+    operands: Operands,
+    placement: jax.Array | None,
+    options: Options,
+    apart: Arithmetic | None,
+    num_experts: int | None,
+) -> jax.Array:
     shape = operands.tokens.x.shape
     if math.prod(shape) == 0:
         return jnp.zeros(shape, options.out_dtype)
     lora = operands.lora and of_layer(operands.lora, operands.layer)
-    operands = operands._replace(tokens=_as_rows(operands.tokens), lora=lora)
+    tokens = _as_rows(operands.tokens)
+    if placement is not None:
+        tokens = with_places(tokens, placement, num_experts, options.token_axes)
+    operands = operands._replace(tokens=tokens, lora=lora)
     out_dtype, tensor_axes = options.out_dtype, options.tensor_axes
     if options.axes or tensor_axes:
         options = dataclasses.replace(options, out_dtype=for_partial_sums(out_dtype))

@@ -17,10 +17,10 @@ from jax_megamoe.moe import collectives
 from jax_megamoe.moe.callables import activate
 from jax_megamoe.moe.composed.branch import Branch, branches, weights_of
 from jax_megamoe.moe.composed.projection import Rows, Weights
-from jax_megamoe.moe.composed.slots import Slots
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
+from jax_megamoe.moe.slots import Slots
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.qtypes import widened
 from jax_megamoe.runtime.arguments import for_partial_sums, promoted, values

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jax_megamoe.moe.composed.projection import Projection, Rows, Weights
-from jax_megamoe.moe.composed.slots import Slots, Tree, sum_over_chunks, usual_capacity
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
+from jax_megamoe.moe.slots import Slots, Tree, sum_over_chunks, usual_capacity
 from jax_megamoe.ragged.gather import take_rows
 from jax_megamoe.ragged.operands import Provider
 from jax_megamoe.runtime.arguments import FLOATS

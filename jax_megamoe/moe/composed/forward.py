@@ -7,8 +7,8 @@ import numpy as np
 from jax_megamoe.moe.callables import activate
 from jax_megamoe.moe.composed.branch import Branch, branches
 from jax_megamoe.moe.composed.projection import Rows
-from jax_megamoe.moe.composed.slots import Slots
 from jax_megamoe.moe.operands import Operands, Options
+from jax_megamoe.moe.slots import Slots
 from jax_megamoe.runtime.rows import as_rows
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.moe.composed.slots import Slots
+from jax_megamoe.moe.slots import Slots
 from jax_megamoe.ragged import primitive as ragged
 from jax_megamoe.ragged.gather import take
 from jax_megamoe.ragged.operands import Operands, Provider, Update

@@ -34,6 +34,14 @@ class Slots:
         self.token_of_row = self._slot_of_row // used.shape[1]
         self._row_of_slot = jnp.where(used, rows.reshape(used.shape), 0)
 
+    @property
+    def group_starts(self) -> jax.Array:
+        return self.group_sizes.cumsum(dtype=jnp.int32) - self.group_sizes
+
+    def place_in_group(self, ids: jax.Array) -> jax.Array:
+        """For each used slot, how many come before it in its group. `ids` must be in bounds."""
+        return self._row_of_slot - take(self.group_starts, ids)
+
     def rows_of_slots(self, values: jax.Array) -> jax.Array:
         """`[T, K]` to `[capacity]`."""
         return take(values.ravel(), self._slot_of_row)
