@@ -14,6 +14,7 @@ from jax_megamoe.moe.api import mega_moe
 from jax_megamoe.moe.balance import expert_counts, load_balancing_loss
 from jax_megamoe.moe.experts import Experts
 from jax_megamoe.moe.lora import LoRA
+from jax_megamoe.moe.planning import place_experts
 from jax_megamoe.moe.routing import route
 from jax_megamoe.quant import QArray, dequantize, partition_specs, quantize
 from jax_megamoe.ragged.api import ragged_dot
@@ -40,6 +41,7 @@ __all__ = [
     "matmul_reduce_scatter",
     "mega_moe",
     "partition_specs",
+    "place_experts",
     "quantize",
     "ragged_dot",
     "route",
