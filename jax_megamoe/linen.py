@@ -106,10 +106,13 @@ class MoE(nn.Module, _options_of(MoEConfig)):  # type: ignore[misc]
         *,
         layer: Any = None,
         mask: Array | None = None,
+        topk_ids: Array | None = None,
     ) -> Any:
         """`[..., hidden]` to the same shape, as in `jax_megamoe.nnx.MoE.__call__`."""
         config, arrays = _config_and_arrays(self, MoEConfig)
-        y, routing = apply_moe(config, arrays, x, token_ids, layer=layer, mask=mask)
+        y, routing = apply_moe(
+            config, arrays, x, token_ids, layer=layer, mask=mask, topk_ids=topk_ids
+        )
         return (y, routing) if return_routing else y
 
 

@@ -201,6 +201,7 @@ class MoE(_Layer):
         *,
         layer: Any = None,
         mask: Array | None = None,
+        topk_ids: Array | None = None,
     ) -> Any:
         """`[..., hidden]` to the same shape; with `return_routing`, that and the `Routing`.
 
@@ -208,8 +209,11 @@ class MoE(_Layer):
             token_ids: `[...]`, needed by hash-routed layers and ignored by others.
             layer: which of a stacked block's layers to run. It may be traced.
             mask: `[...]`, false for padding, which gets zeros and ids of -1.
+            topk_ids: `[..., top_k]`, a recorded `Routing.topk_ids`, to replay in place of a choice.
         """
-        y, routing = apply_moe(self.config, self._arrays(), x, token_ids, layer=layer, mask=mask)
+        y, routing = apply_moe(
+            self.config, self._arrays(), x, token_ids, layer=layer, mask=mask, topk_ids=topk_ids
+        )
         return (y, routing) if return_routing else y
 
 

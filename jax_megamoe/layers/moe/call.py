@@ -25,12 +25,13 @@ def apply_moe(
     *,
     layer: Any = None,
     mask: Array | None = None,
+    topk_ids: Array | None = None,
 ) -> tuple[Array, Routing]:
     """The block's result for `x` of shape `[..., hidden]`, and its routing."""
     if config.mesh is not None and are_mesh_axes(config.mesh.axis_names):
         config = replace(config, mesh=None, axis_name=config.split)  # in the caller's shard_map
     config.check_state(arrays)
-    tokens = config.checked_tokens(x, token_ids, mask)
+    tokens = config.checked_tokens(x, token_ids, mask, topk_ids)
     config, arguments = _with_static_activations(config)
     layer = _checked_layer(config, arrays, layer)
     y, routing = config.compiled(_on_mesh, arrays, arguments, tokens, layer)
