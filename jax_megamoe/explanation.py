@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jax_megamoe.runtime import account
 from jax_megamoe.runtime.arguments import over_arrays
@@ -20,14 +21,17 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
 
     Args:
         f: A function that `jax.jit` takes.
-        *args, **kwargs: Its arguments. Any array may be a `jax.ShapeDtypeStruct`.
+        *args, **kwargs: Its arguments. Any array may be a `jax.ShapeDtypeStruct`. If one is sharded
+            over an `AbstractMesh`, that stands for Hopper GPUs.
 
     Example:
         >>> print(mm.explain(mm.mega_moe, x, ids, weights, experts))
         mega_moe of ...
     """
     function, arrays = over_arrays(f, args, kwargs)
-    return of_lowering(jax.jit(function).trace(arrays))
+    meshes = (getattr(getattr(a, "sharding", None), "mesh", None) for a in arrays.values())
+    is_abstract = any(isinstance(mesh, AbstractMesh) and not mesh.empty for mesh in meshes)
+    return of_lowering(jax.jit(function).trace(arrays), "cuda" if is_abstract else None)
 
 
 def of_lowering(traced: jax.stages.Traced, platform: str | None = None) -> str:
@@ -37,6 +41,6 @@ def of_lowering(traced: jax.stages.Traced, platform: str | None = None) -> str:
 
 
 def _told(call: account.Account) -> str:
-    facts = sorted(call.facts, key=lambda fact: _TOPICS.index(fact[0]))
+    facts = sorted(dict.fromkeys(call.facts), key=lambda fact: _TOPICS.index(fact[0]))
     parts = [f"{topic:9} {text}" for topic, text in facts] + list(map(_told, call.inner))
     return f"{call.title}\n" + textwrap.indent("\n".join(parts), "  ")

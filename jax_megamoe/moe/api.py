@@ -14,12 +14,14 @@ from jax_megamoe.moe import checks
 from jax_megamoe.moe.activations import Activation, SwiGLU
 from jax_megamoe.moe.arithmetic import Arithmetic, arithmetic_apart, arithmetic_of
 from jax_megamoe.moe.callables import as_static, check_splits
+from jax_megamoe.moe.exchange import checked_exchange, only_gathers
 from jax_megamoe.moe.experts import Experts
 from jax_megamoe.moe.lora import LoRA, checked_lora, of_layer
-from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
+from jax_megamoe.moe.operands import ExchangeName, Operands, Options, Tokens, routed_to_all
 from jax_megamoe.moe.placement import checked_placement, with_places
 from jax_megamoe.moe.primitive import run_moe
 from jax_megamoe.quant import QArray
+from jax_megamoe.quant.qtypes import widened
 from jax_megamoe.runtime import axes as named_axes
 from jax_megamoe.runtime import tuning
 from jax_megamoe.runtime.arguments import for_partial_sums
@@ -47,6 +49,7 @@ def mega_moe(
     lora: LoRA | None = None,
     tensor_axis: Any = None,
     ragged_dot: Callable[..., jax.Array] | None = None,
+    exchange: ExchangeName = None,
     placement: Any = None,
 ) -> jax.Array:
     """Sends each token through its experts, and sums their results by weight.
@@ -72,6 +75,7 @@ def mega_moe(
         num_experts: The number of experts on all ranks. It is checked, and is needed where
             the experts differ between ranks without being sharded over `axis_name`.
         workspace: Lets the kernel exchange rows with its peers itself, not by XLA's collectives.
+            One that was made for the last axes of `axis_name` takes the hop along those.
         implementation: "cuda", "cpu", "xla", "reference" or "interpret". `None` takes the fastest
             that supports the call.
         shared_weights: `[..., number of shared experts]`, in place of 1.
@@ -79,6 +83,8 @@ def mega_moe(
         tensor_axis: The mesh axis or axes over which I is split, in the shared experts too.
             Tokens are the same along it, the result is summed over it, and `down_bias` counts once.
         ragged_dot: A function like `lax.ragged_dot_general`, for the products. It implies "xla".
+        exchange: How tokens reach their experts' ranks: "all_gather", "all_to_all", or a tuple with
+            one of these for each axis of `axis_name`, the outermost first. `None` chooses by bytes.
         placement: The expert in each place of all ranks, as `place_experts` plans it. `experts`
             is then this rank's run of places, while the ids and `num_experts` stay the model's.
 
@@ -114,7 +120,7 @@ def mega_moe(
         placement = checked_placement(placement, experts.num_experts, num_experts, axes)
     check_splits(activation, named_axes.count_ranks(tensor_axes))
     if workspace is not None:
-        check_workspace(workspace, "moe", axes)
+        check_workspace(workspace, "moe", axes, may_be_last=True)
 
     # Where JAX does not track what varies, tokens count as sharded, which is right for both.
     replicated = set(named_axes.tracked_axes(axes)) - named_axes.varying_axes(tokens)
@@ -127,12 +133,15 @@ def mega_moe(
         tuning=tuning.current(),
         axes=axes,
         token_axes=tuple(axis for axis in axes if axis not in replicated),
-        workspace=None if replicated else workspace,
+        workspace=None if workspace and replicated & set(workspace.axes) else workspace,
         ragged_dot=ragged_dot,
         x_dtype=out_dtype,
         tensor_axes=tensor_axes,
+        exchange=checked_exchange(exchange, axes),
     )
     apart = shared and arithmetic_apart(shared, experts, out_dtype, compute_dtype)
+    if shared and not only_gathers(options):  # Then a token may never come to its own rank.
+        apart = apart or options.arithmetic
     operands = Operands(tokens, experts, shared, layer, lora, activation_arguments)
     return _run(operands, placement, options, apart, num_experts)
 
@@ -176,10 +185,11 @@ def _with_own_bias(tensor_axes: named_axes.Axes, experts: Experts) -> Experts:
 def _with_shared_apart(
     operands: Operands, shared: Experts, options: Options, arithmetic: Arithmetic
 ) -> jax.Array:
-    """A launch has one arithmetic, so shared experts in another get a call of their own."""
+    """Shared experts get a call of their own, at the tokens' home. A launch has one arithmetic."""
     wide = dataclasses.replace(options, out_dtype=jnp.dtype(jnp.float32))
     own_tokens = operands.tokens._replace(shared_weights=None)
-    routed = run_moe(operands._replace(tokens=own_tokens, shared=None), wide)
+    on_wire = wide if only_gathers(options) else options
+    routed = widened(run_moe(operands._replace(tokens=own_tokens, shared=None), on_wire))
 
     everyone = routed_to_all(operands.tokens, shared)
     operands = operands._replace(tokens=everyone, experts=shared, shared=None, lora=None)

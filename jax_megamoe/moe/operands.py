@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_megamoe.moe.activations import Activation
 from jax_megamoe.moe.arithmetic import Arithmetic, converted
 from jax_megamoe.moe.experts import Experts
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.quant import QArray
+from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.axes import Axes, vary_alike
 from jax_megamoe.runtime.tuning import Tuning
 from jax_megamoe.runtime.workspace import PeerWorkspace
+
+ExchangeName = str | tuple[str | None, ...] | None
+Kept = tuple[tuple[jax.Array, ...], ...]
+"""Gate and up of the routed experts' sorted rows, and of the shared ones': `[capacity, I]` each."""
 
 
 class Tokens(NamedTuple):
@@ -36,6 +42,7 @@ class Operands(NamedTuple):
     layer: jax.Array  # int32 [], within the stack
     lora: LoRA | None = None
     activation_arguments: Any = None  # The `(args, keywords)` of a `jax.tree_util.Partial`
+    kept: Kept | None = None  # For the backward pass alone
 
     def with_each_stack(self, change: Callable[[Experts], Experts]) -> "Operands":
         """Of the routed experts, and of the shared ones if there are any."""
@@ -54,7 +61,9 @@ class Options:
         tensor_axes: The axes over which the intermediate is split.
         ragged_dot: The caller's own `lax.ragged_dot_general`.
         x_dtype: What the caller's x counts as. Beside 8-bit rows, gradients multiply in it.
-        spread: Over how many ranks' experts the ids fall, once those ranks' tokens are gathered.
+        spread: With even routing, one slot in this many falls on this rank's experts.
+        exchange: As the caller named it.
+        gives_y, gives_kept: Which results the forward pass computes.
     """
 
     arithmetic: Arithmetic
@@ -69,6 +78,14 @@ class Options:
     x_dtype: Any = jnp.bfloat16
     spread: int = 1
     tensor_axes: Axes = ()
+    exchange: ExchangeName = None
+    gives_y: bool = True
+    gives_kept: bool = False
+
+    @property
+    def backward_dtype(self) -> np.dtype:
+        """What gradients and adapters multiply in, and what gate and up are kept in."""
+        return np.dtype(self.arithmetic.rows if self.arithmetic.rows in FLOATS else self.x_dtype)
 
     @property
     def replicated_axes(self) -> Axes:
@@ -77,7 +94,7 @@ class Options:
 
     def on_one_rank(self, spread: int = 1) -> "Options":
         alone = dataclasses.replace(self, axes=(), token_axes=(), tensor_axes=(), workspace=None)
-        return dataclasses.replace(alone, spread=spread)
+        return dataclasses.replace(alone, exchange=None, spread=spread)
 
 
 def routed_to_all(tokens: Tokens, shared: Experts) -> Tokens:

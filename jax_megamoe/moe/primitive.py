@@ -1,40 +1,43 @@
-"""The `mega_moe` primitive: its result, its two paths, and its batching."""
+"""The `mega_moe` primitive: its results, its batching, and what its derivative keeps."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_megamoe.moe.arithmetic import Arithmetic, is_converted
-from jax_megamoe.moe.collectives import note_exchange, through_collectives
 from jax_megamoe.moe.composed.backward import backward
-from jax_megamoe.moe.composed.forward import forward
-from jax_megamoe.moe.experts import Experts, is_stacked
-from jax_megamoe.moe.kernel import moe_call
-from jax_megamoe.moe.operands import Operands, Options, as_computed
+from jax_megamoe.moe.composed.chunks import capacities
+from jax_megamoe.moe.exchange import choose_exchange
+from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
+from jax_megamoe.moe.operands import Kept, Operands, Options
+from jax_megamoe.moe.paths import check_either_path, lower
+from jax_megamoe.moe.turns import Sums, Work
 from jax_megamoe.quant import QArray, dequantize
 from jax_megamoe.quant.qtypes import E4M3
-from jax_megamoe.runtime import account, choice, kernel_call
+from jax_megamoe.runtime import account, kernel_call
 from jax_megamoe.runtime.arguments import check_countable
 from jax_megamoe.runtime.axes import are_mesh_axes, count_ranks, tracked_axes, vary_alike
-from jax_megamoe.runtime.backends import BACKENDS, NATIVE
-from jax_megamoe.runtime.choice import Refused
 from jax_megamoe.runtime.derivatives import Derivative
 from jax_megamoe.runtime.primitive import define_primitive, one_call_each
 from jax_megamoe.runtime.workspace import check_capacity
+
+_Results = tuple[Any, Kept | None]
+"""y and what is kept, each `None` unless the options ask for it."""
 
 
 def run_moe(operands: Operands, options: Options) -> jax.Array:
     """`[T, H]`, summed over all the axes of the experts."""
     operands = _for_arithmetic(operands, options.arithmetic)
     _check_slots(operands, options)
-    kernel_call.check_supported(options.implementation, _either_path, operands, options)
+    kernel_call.check_supported(options.implementation, check_either_path, operands, options)
     operands = vary_alike(operands, also=tracked_axes(options.axes))
     if are_mesh_axes(options.axes):
-        y = _bind(operands, options)
+        y, _ = _bind(operands, options)
     else:  # These collectives stay outside the primitive, where `vmap` can see them.
-        y = through_collectives(_bind, operands, options)
+        exchange, work = choose_exchange(operands, options), Work(operands, options)
+        y = exchange.around(lambda w: Sums(_bind(w.operands, w.options)[0]), work).by_token
     return lax.psum(y, options.replicated_axes) if options.replicated_axes else y
 
 
@@ -52,18 +55,6 @@ def _for_arithmetic(operands: Operands, arithmetic: Arithmetic) -> Operands:
     return operands._replace(tokens=tokens).with_each_stack(this_layer)
 
 
-def _either_path(implementation: str, operands: Operands, options: Options) -> None:
-    """Raises `Refused` if a native implementation can take this call on neither path."""
-    workspace = options.workspace if BACKENDS[implementation].is_hopper else None
-    if workspace and (reason := workspace.memory.refusal()):
-        raise Refused(reason)
-    operands = as_computed(operands, options.arithmetic)
-    try:
-        moe_call(implementation, operands, options)
-    except Refused:
-        forward(operands, options.on_one_rank())
-
-
 def _check_slots(operands: Operands, options: Options) -> None:
     """The composed path numbers them in int32."""
     num_tokens, top_k = operands.tokens.ids.shape
@@ -72,11 +63,22 @@ def _check_slots(operands: Operands, options: Options) -> None:
     check_countable("slots, which are top_k for each token of all ranks and vmap axes", slots)
 
 
-def _result(operands: Operands, options: Options) -> jax.ShapeDtypeStruct:
+def _result(operands: Operands, options: Options) -> _Results:
     (num_tokens, hidden), top_k = operands.tokens.x.shape, operands.tokens.ids.shape[1]
     if options.workspace is not None:
         check_capacity(options.workspace, max_tokens=num_tokens, hidden=hidden, top_k=top_k)
-    return jax.ShapeDtypeStruct((num_tokens, hidden), options.out_dtype)
+    y = jax.ShapeDtypeStruct((num_tokens, hidden), options.out_dtype) if options.gives_y else None
+    return y, _kept_shapes(operands, options) if options.gives_kept else None
+
+
+def _kept_shapes(operands: Operands, options: Options) -> Any:
+    def inward(experts: Experts, rows: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        each = jax.ShapeDtypeStruct((rows, experts.intermediate), options.backward_dtype)
+        return (each,) * (len(matrices_of(experts)) - 1)
+
+    exchange = choose_exchange(operands, options)
+    stacks = filter(None, (operands.experts, operands.shared))
+    return tuple(map(inward, stacks, capacities(operands, exchange.rows, exchange.spread)))
 
 
 def _title(operands: Operands, options: Options) -> str:
@@ -85,45 +87,9 @@ def _title(operands: Operands, options: Options) -> str:
     return f"mega_moe of {x} by experts of {up}, with top_k={top_k} and rows in {rows}"
 
 
-def _lower(masters: Operands, options: Options, platform: str) -> jax.Array:
-    choice.require_here(options.implementation, platform)
-    operands = as_computed(masters, options.arithmetic)
-    if options.workspace is not None:
-        try:
-            y = _fused(platform, operands, options)
-            note_exchange(operands, options, by_kernel=True)
-            return y
-        except Refused as refused:
-            if platform != "cpu" and options.implementation in (None, *NATIVE):
-                message = f"mega_moe uses XLA's collectives, not its workspace: {refused.reason}"
-                choice.warn_once(("workspace", platform), message)
-    note_exchange(operands, options, by_kernel=False)
-    return through_collectives(functools.partial(_on_one_rank, platform), operands, options)
-
-
-def _on_one_rank(platform: str, operands: Operands, options: Options) -> jax.Array:
-    try:
-        return _fused(platform, operands, options)
-    except Refused:
-        account.note("path", "composed")
-        return forward(operands, options)
-
-
-def _fused(platform: str, operands: Operands, options: Options) -> jax.Array:
-    path = "fused" if options.workspace is None else "fused with its exchange"
-
-    def attempt(implementation: str) -> jax.Array:
-        if options.workspace is not None and not BACKENDS[implementation].is_hopper:
-            raise Refused("it reaches no peers")
-        return moe_call(implementation, operands, options).run()["y"]
-
-    y = choice.first_that_takes(attempt, options.implementation, platform, among=NATIVE, path=path)
-    account.note("path", path)
-    return y
-
-
-def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:
-    if any(jax.tree.leaves(batched._replace(tokens=None))):  # type: ignore[arg-type]
+def _batch(operands: Operands, batched: Operands, options: Options) -> _Results:
+    no_tokens: Any = None
+    if options.gives_kept or any(jax.tree.leaves(batched._replace(tokens=no_tokens))):
         return one_call_each(lambda one: _bind(one, options), operands, batched)
     leaves, flags = jax.tree.leaves(operands), jax.tree.leaves(batched)
     size = next(len(leaf) for leaf, flag in zip(leaves, flags, strict=True) if flag)
@@ -135,17 +101,17 @@ def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array
     tokens = jax.tree.map(as_more_tokens, operands.tokens, batched.tokens)
     shape = (size, operands.tokens.ids.shape[-2], operands.tokens.x.shape[-1])
     if size == 0:
-        return jnp.zeros(shape, options.out_dtype)
+        return jnp.zeros(shape, options.out_dtype), None
     operands = operands._replace(tokens=tokens)
     _check_slots(operands, options)
-    return _bind(operands, options).reshape(shape)
+    return _bind(operands, options)[0].reshape(shape), None
 
 
 _bind = define_primitive(
     "mega_moe",
     title=_title,
     result=_result,
-    lower=_lower,
+    lower=lower,
     batch=_batch,
     derivative=Derivative(backward),
 )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Hashable
+from typing import TypeVar
 
 import jax
 
@@ -9,6 +10,7 @@ from jax_megamoe.runtime import account, native
 from jax_megamoe.runtime.backends import BACKENDS, NATIVE
 
 IMPLEMENTATIONS = tuple(BACKENDS)
+Result = TypeVar("Result")
 
 _warned_of: set[Hashable] = set()
 
@@ -33,7 +35,7 @@ def check_name(implementation: str | None) -> None:
 
 
 def first_that_takes(
-    attempt: Callable[[str], jax.Array],
+    attempt: Callable[[str], Result],
     requested: str | None,
     platform: str,
     *,
@@ -41,7 +43,7 @@ def first_that_takes(
     may_fall_back: bool = False,
     path: str = "",
     warn_as: str | None = None,
-) -> jax.Array:
+) -> Result:
     """`attempt(implementation)`, for the first that runs here and does not raise `Refused`.
 
     Args:

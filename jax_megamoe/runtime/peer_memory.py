@@ -171,7 +171,7 @@ def _check_same_machine(rank: int, host: str, theirs: Request, ours: Request) ->
     if host != socket.gethostname():
         raise ValueError(
             f"a workspace needs its ranks on one host, but rank {rank} is on {host} and this "
-            f"process on {socket.gethostname()}: leave workspace out to use XLA's collectives"
+            f"process on {socket.gethostname()}: make it for axes within a host, or leave it out"
         )
     if theirs != ours:
         raise ValueError(f"rank {rank} asked for another workspace: {theirs}, not {ours}")

@@ -58,8 +58,9 @@ class PeerWorkspace:
     ) -> Self:
         """A workspace for `mega_moe` with up to `max_tokens` tokens a rank, `vmap` axes included.
 
-        An `AbstractMesh` stands for Hopper GPUs. Nothing is allocated: it serves for `nbytes` and
-        for lowering.
+        Its `axis_name` is the call's, or the last axes of that: those within one host. An
+        `AbstractMesh` stands for Hopper GPUs. Nothing is allocated: it serves for `nbytes` and for
+        lowering.
         """
         capacity = {"max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
         return cls._create("moe", mesh, as_axes(axis_name), capacity, timeout_s, spare_sms)
@@ -125,8 +126,11 @@ class PeerWorkspace:
             raise ValueError("workspace is closed: make a new PeerWorkspace")
 
 
-def check_workspace(workspace: Any, op: str, axes: Axes) -> None:
-    """Raises unless a call of `op` over `axes`, in the current `shard_map`, may use `workspace`."""
+def check_workspace(workspace: Any, op: str, axes: Axes, may_be_last: bool = False) -> None:
+    """Raises unless a call of `op` over `axes`, in the current `shard_map`, may use `workspace`.
+
+    With `may_be_last`, the workspace may join the ranks along only the last of those axes.
+    """
     if not isinstance(workspace, PeerWorkspace):
         raise TypeError(f"workspace must be a PeerWorkspace, got {type(workspace).__name__}")
     workspace._require_open()
@@ -135,10 +139,10 @@ def check_workspace(workspace: Any, op: str, axes: Axes) -> None:
             f"workspace was made by PeerWorkspace.for_{workspace.op}; this call needs "
             f"PeerWorkspace.for_{op}"
         )
-    if workspace.axes != axes:
+    if workspace.axes != (axes[-len(workspace.axes) :] if may_be_last else axes):
         raise ValueError(
             f"workspace was made for axis_name={workspace.axes}, but the call has "
-            f"axis_name={axes or None}"
+            f"axis_name={axes or None}" + may_be_last * ", which must end with those axes"
         )
     mesh = jax.sharding.get_abstract_mesh()
     if list(mesh.shape.items()) != list(workspace.axis_sizes.items()):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from support.exchanges import assert_close, with_gradients
 from support.implementations import make_mesh
 from support.moe_cases import float_experts, random_case
 
@@ -39,21 +40,12 @@ def placed_layer(tokens=P("ep"), placements=P(), **options):  # noqa: B008
     return layer
 
 
-def with_gradients(layer):
-    def run(x, ids, weights, experts, *more):
-        y, pull_back = jax.vjp(lambda x, w, e: layer(x, ids, w, e, *more), x, weights, experts)
-        return y, pull_back(jnp.cos(x))
-
-    return jax.jit(run)
-
-
 @pytest.mark.parametrize("tokens", [P("ep"), P()], ids=["sharded", "replicated"])
 def test_every_plan_gives_the_models_result_and_gradients_from_one_compilation(tokens):
     case, placed = small_case(), with_gradients(placed_layer(tokens))
     expected = with_gradients(mm.mega_moe)(*case.args)
     for placement in (PLACEMENT, PLACEMENT[::-1], np.arange(12, dtype=np.int32).clip(0, 7)):
-        close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=2e-5)
-        jax.tree.map(close, placed(*case.args, placement), expected)
+        assert_close(placed(*case.args, constants=(placement,)), expected)
     assert placed._cache_size() == 1
 
 

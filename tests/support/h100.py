@@ -23,8 +23,13 @@ def mesh(ranks=1, axis_name="ranks", major=9):
     card = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
     if major != 9:
         card = card.replace("major: 9 feature_extension: ACCELERATED_FEATURES", f"major: {major}")
-    node = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x8")
-    return Mesh(np.array(node.devices[:ranks]), (axis_name,))
+    topology = f"1x{-(-ranks // 8)}x8"
+    hosts = topologies.get_topology_desc(platform="cuda", target_config=card, topology=topology)
+    return Mesh(np.array(hosts.devices[:ranks]), (axis_name,))
+
+
+def hosts_of_eight(count):
+    return Mesh(mesh(8 * count).devices.reshape(count, 8), ("host", "ep"))
 
 
 def placed(shapes, specs, on):
@@ -43,8 +48,12 @@ def compile_for_one(function, *shapes, major=9, **jit_options):
     return Program(lowered.compile())
 
 
-def compile_for_eight(function, *shapes, in_specs, out_specs, **compiler_options):
+def compile_for(on, function, *shapes, in_specs, out_specs, **compiler_options):
     """`function` is one rank's program, and `shapes` are those of all ranks together."""
-    mapped = jax.shard_map(function, mesh=mesh(8), in_specs=in_specs, out_specs=out_specs)
-    lowered = jax.jit(mapped).lower(*placed(shapes, in_specs, mesh(8)))
+    mapped = jax.shard_map(function, mesh=on, in_specs=in_specs, out_specs=out_specs)
+    lowered = jax.jit(mapped).lower(*placed(shapes, in_specs, on))
     return Program(lowered.compile(compiler_options))
+
+
+def compile_for_eight(*args, **options):
+    return compile_for(mesh(8), *args, **options)

@@ -13,25 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_megamoe.moe import collectives
 from jax_megamoe.moe.callables import activate
 from jax_megamoe.moe.composed.branch import Branch, branches, weights_of
 from jax_megamoe.moe.composed.projection import Rows, Weights
+from jax_megamoe.moe.exchange import choose_exchange
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
 from jax_megamoe.moe.slots import Slots
+from jax_megamoe.moe.turns import Sums, Work
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.qtypes import widened
 from jax_megamoe.runtime.arguments import for_partial_sums, promoted, values
-from jax_megamoe.runtime.axes import count_ranks
 from jax_megamoe.runtime.rows import as_rows
 
 _F32 = np.dtype(jnp.float32)
+_ABSENT: Any = None  # The gradient of an integer.
 
 
-class _Gradients(NamedTuple):
-    """Of one branch. `None` for each that is not wanted."""
+class _Request(NamedTuple):
+    """The dtype of each gradient of one branch, or `None` where it is not wanted."""
 
     x: Any
     slot_weights: Any
@@ -39,27 +40,26 @@ class _Gradients(NamedTuple):
     activation_arguments: Any
 
 
-class _Request(_Gradients):
-    """The dtype of each gradient, in its place."""
-
-
 def backward(masters: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:
     """The gradients that `wanted` marks, for this rank's tokens and experts."""
-    if masters.lora is None:
-        # Tied to dy, nothing here is computed early, or kept from the forward pass. With adapters,
-        # that pass was composed too, and XLA is free to keep its gate and up.
-        masters, dy = lax.optimization_barrier((masters, dy))
-    operands, local = as_computed(masters, options.arithmetic), options
-    if options.axes:
-        operands = collectives.seen_by_this_rank(operands, options)
-        local = options.on_one_rank(count_ranks(options.axes))
-    all_branches = branches(operands, local, is_backward=True)
-    dy = collectives.gather(dy.astype(all_branches[0].dtype), options)
+    # Tied to dy, nothing here is computed early, or kept from the forward pass unasked.
+    masters, dy = lax.optimization_barrier((masters, dy))
+    work = Work(
+        as_computed(masters, options.arithmetic), options, dy.astype(options.backward_dtype)
+    )
+    step = functools.partial(_on_one_rank, _requests(masters, wanted))
+    return _as_operands(choose_exchange(masters, options).around(step, work), masters, options)
 
-    run = functools.partial(_through_chunk, dy, operands.activation_arguments, options)
-    pairs = zip(all_branches, _requests(masters, wanted), strict=True)
-    routed, *shared = (branch.sum_over_chunks(functools.partial(run, r)) for branch, r in pairs)
-    return _as_operands(routed, shared[0] if shared else None, masters, options)
+
+def _on_one_rank(requests: list[_Request], work: Work) -> Sums:
+    """`by_token` has the gradients of `Tokens`, and `by_rank` those of each branch's weights."""
+    pairs = zip(branches(work.operands, work.options, is_backward=True), requests, strict=True)
+    found = [b.sum_over_chunks(functools.partial(_through_chunk, work, r)) for b, r in pairs]
+    dtokens, *shared = (sums.by_token for sums in found)
+    for each in shared:
+        dx = jax.tree.map(jnp.add, dtokens.x, each.x)
+        dtokens = dtokens._replace(x=dx, shared_weights=each.weights)
+    return Sums(dtokens, [sums.by_rank for sums in found])
 
 
 def _requests(masters: Operands, wanted: Operands) -> list[_Request]:
@@ -80,17 +80,13 @@ def _requests(masters: Operands, wanted: Operands) -> list[_Request]:
     return requests
 
 
-def _through_chunk(
-    dy: jax.Array, arguments: Any, options: Options, request: _Request, branch: Branch, slots: Slots
-) -> _Gradients:
+def _through_chunk(work: Work, request: _Request, branch: Branch, slots: Slots) -> Sums:
+    arguments, options, dy = work.operands.activation_arguments, work.options, work.dy
     inward, dtype, x = branch.projections(slots), branch.dtype, branch.tokens.x
     down = inward.pop("down")
     rows = branch.rows_of(x, slots)
-    inputs = [projection(rows, _F32) for projection in inward.values()]
+    inputs = list(map(widened, branch.kept or [each(rows, _F32) for each in inward.values()]))
     lows = {name: projection.low(rows) for name, projection in inward.items()}
-    if branch.lora is not None:
-        x, dy = lax.optimization_barrier((x, dy))  # These rows are too wide to keep.
-        rows = branch.rows_of(x, slots)
     dresults = branch.rows_of(dy, slots).floats
     weights = slots.rows_of_slots(branch.tokens.weights)[:, None]
 
@@ -130,34 +126,28 @@ def _through_chunk(
 
     dslots = None if request.slot_weights is None else slots.slots_of_rows(dweights)
     darguments = jax.tree.map(if_wanted, darguments, request.activation_arguments)
-    return _Gradients(dx, dslots, dprojections, darguments)
+    return Sums(Tokens(dx, _ABSENT, dslots), (dprojections, darguments))
 
 
-def _as_operands(
-    routed: _Gradients, shared: _Gradients | None, masters: Operands, options: Options
-) -> Operands:
-    absent: Any = None
-    dtokens = Tokens(routed.x, absent, routed.slot_weights)
-    dexperts = _as_experts(routed, masters.experts, masters.layer, options)
-    darguments, dshared = routed.activation_arguments, None
-    if shared is not None and masters.shared is not None:
-        dx = jax.tree.map(jnp.add, routed.x, shared.x)
-        dtokens = dtokens._replace(x=dx, shared_weights=shared.slot_weights)
-        darguments = jax.tree.map(jnp.add, darguments, shared.activation_arguments)
+def _as_operands(sums: Sums, masters: Operands, options: Options) -> Operands:
+    dtokens, ((routed, darguments), *others) = sums.by_token, sums.by_rank
+    dx = jax.tree.map(lambda dx: dx.astype(masters.tokens.x.dtype), dtokens.x)
+    dexperts, dshared = _as_experts(routed, masters.experts, masters.layer, options), None
+    if masters.shared is not None:
+        ((shared, more),) = others
+        darguments = jax.tree.map(jnp.add, darguments, more)
         dshared = _as_experts(shared, masters.shared, masters.layer, options)
-    dlora = LoRA(**{name: weights.adapter for name, weights in routed.projections.items()})
-    dtokens = collectives.sum_at_home(dtokens, options)
-    dtokens = dtokens._replace(
-        x=jax.tree.map(lambda dx: dx.astype(masters.tokens.x.dtype), dtokens.x)
-    )
-    return Operands(dtokens, dexperts, dshared, absent, dlora, darguments)
+    dlora = LoRA(**{name: weights.adapter for name, weights in routed.items()})
+    return Operands(dtokens._replace(x=dx), dexperts, dshared, _ABSENT, dlora, darguments)
 
 
-def _as_experts(found: _Gradients, masters: Experts, layer: jax.Array, options: Options) -> Experts:
-    fields = {name: weights.matrix for name, weights in found.projections.items()}
+def _as_experts(
+    found: dict[str, Weights], masters: Experts, layer: jax.Array, options: Options
+) -> Experts:
+    fields = {name: weights.matrix for name, weights in found.items()}
     if masters.layout != options.arithmetic.layout:
         fields = jax.tree.map(jnp.matrix_transpose, fields)
-    fields |= {f"{name}_bias": weights.bias for name, weights in found.projections.items()}
+    fields |= {f"{name}_bias": weights.bias for name, weights in found.items()}
 
     def in_stack(gradient: jax.Array) -> jax.Array:
         shape = (masters.up.shape[0], *gradient.shape)

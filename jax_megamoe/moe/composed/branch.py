@@ -1,40 +1,40 @@
 """What the two passes share: one set of experts, routed or shared, with its routing."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jax_megamoe.moe.composed.chunks import Chunks, chunks_of
 from jax_megamoe.moe.composed.projection import Projection, Rows, Weights
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
-from jax_megamoe.moe.slots import Slots, Tree, sum_over_chunks, usual_capacity
+from jax_megamoe.moe.slots import Slots
+from jax_megamoe.moe.turns import Sums
 from jax_megamoe.ragged.gather import take_rows
 from jax_megamoe.ragged.operands import Provider
-from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.rows import as_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """Its tokens are in the arithmetic's rows already."""
+    """Its tokens are in the arithmetic's rows already. `kept` belongs to the first chunk."""
 
     tokens: Tokens
     experts: Experts
     lora: LoRA | None
     layer: jax.Array
-    capacity: int
-    may_overflow: bool
+    chunks: Chunks
+    kept: tuple[jax.Array, ...] | None
     dtype: np.dtype
     provider: Provider
 
-    def sum_over_chunks(self, run: Callable[["Branch", Slots], Tree]) -> Tree:
-        sizes = self.experts.num_experts, self.capacity, self.may_overflow
-        return sum_over_chunks(functools.partial(run, self), self.tokens.ids, *sizes)
+    def sum_over_chunks(self, run: Callable[["Branch", Slots], Sums]) -> Sums:
+        later = dataclasses.replace(self, kept=None)
+        return self.chunks.sum(lambda slots, is_first: run(self if is_first else later, slots))
 
     def rows_of(self, tokens: Any, slots: Slots) -> Rows:
         """`[T, width]` to `[capacity, width]`."""
@@ -64,8 +64,7 @@ def weights_of(experts: Experts, lora: LoRA | None, name: str) -> Weights:
 
 def branches(operands: Operands, options: Options, is_backward: bool = False) -> list[Branch]:
     """The routed experts, and the shared ones if there are any."""
-    arithmetic, spread = options.arithmetic, options.spread
-    tokens = operands.tokens._replace(x=as_rows(operands.tokens.x, arithmetic.rows))
+    tokens = operands.tokens._replace(x=as_rows(operands.tokens.x, options.arithmetic.rows))
     provider = Provider(
         "mega_moe",
         options.implementation,
@@ -75,14 +74,12 @@ def branches(operands: Operands, options: Options, is_backward: bool = False) ->
         is_backward=is_backward,
         may_round=True,
     )
-    dtype = arithmetic.rows if arithmetic.rows in FLOATS else options.x_dtype
-    common: dict[str, Any] = {"layer": operands.layer, "dtype": dtype, "provider": provider}
-
-    capacity = usual_capacity(tokens.ids, spread)
-    sizes: dict[str, Any] = {"capacity": capacity, "may_overflow": capacity < tokens.ids.size}
-    found = [Branch(tokens, operands.experts, operands.lora, **sizes, **common)]
+    stacks = [(tokens, operands.experts, operands.lora)]
     if (shared := operands.shared) is not None:
-        own_tokens = len(tokens.ids) if tokens.use_shared is None else -(-len(tokens.ids) // spread)
-        sizes = {"capacity": own_tokens * shared.num_experts, "may_overflow": False}
-        found.append(Branch(routed_to_all(tokens, shared), shared, None, **sizes, **common))
-    return found
+        stacks.append((routed_to_all(tokens, shared), shared, None))
+    all_kept = operands.kept or [None] * len(stacks)
+    each = zip(stacks, chunks_of(operands, options.spread), all_kept, strict=True)
+    return [
+        Branch(*stack, operands.layer, chunks, kept, options.backward_dtype, provider)
+        for stack, chunks, kept in each
+    ]

@@ -1,0 +1,23 @@
+"""The hop that sends every token to every rank."""
+
+import dataclasses
+
+import jax
+from jax import lax
+
+from jax_megamoe.moe.turns import Step, Sums, Work
+from jax_megamoe.runtime.axes import Axes, all_gather_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class AllGather:
+    axes: Axes
+    rows: int  # That a rank sends to each of the others.
+
+    def __str__(self) -> str:
+        return f"all_gather and psum_scatter over {self.axes}"
+
+    def around(self, step: Step, work: Work) -> Sums:
+        rows = work.operands.tokens, work.dy
+        sums = step(work.on(*jax.tree.map(lambda leaf: all_gather_bytes(leaf, self.axes), rows)))
+        return sums._replace(by_token=lax.psum_scatter(sums.by_token, self.axes, tiled=True))

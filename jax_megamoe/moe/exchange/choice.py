@@ -1,0 +1,89 @@
+"""Chooses a call's hops, and the size of their buffers, from static sizes alone."""
+
+import math
+from typing import Any
+
+from jax_megamoe.moe.exchange.all_gather import AllGather
+from jax_megamoe.moe.exchange.all_to_all import AllToAll
+from jax_megamoe.moe.exchange.route import Exchange, Hop, spread_of
+from jax_megamoe.moe.operands import ExchangeName, Operands, Options
+from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks
+
+_NAMES = ("all_gather", "all_to_all", None)
+_FEW_RANKS = 8  # They fit in one host, where XLA's all-gather is the faster collective.
+_CLEARLY_FEWER = 0.6  # Of the all-gather's bytes. Uneven routing costs an all-to-all more rounds.
+
+
+def checked_exchange(exchange: Any, axes: Axes) -> ExchangeName:
+    is_tuple = isinstance(exchange, tuple | list)
+    for name in exchange if is_tuple else [exchange]:
+        if not isinstance(name, str | None) or name not in _NAMES:
+            raise ValueError(
+                'exchange must be "all_gather", "all_to_all", None, or a tuple with one of these '
+                f"for each axis of axis_name; got {exchange!r}"
+            )
+    if is_tuple and len(exchange) != len(axes):
+        raise ValueError(
+            f"exchange={exchange!r} must have one entry for each axis of axis_name={axes}, the "
+            "outermost first"
+        )
+    return tuple(exchange) if is_tuple else exchange
+
+
+def only_gathers(options: Options) -> bool:
+    """Whether every token reaches every rank, however many tokens there are."""
+    return all(name == "all_gather" for _, name in _named_hops(options))
+
+
+def choose_exchange(operands: Operands, options: Options) -> Exchange:
+    num_tokens, top_k = operands.tokens.ids.shape
+    all_ranks, settled, rows = count_ranks(options.axes), options.replicated_axes, num_tokens
+    hops: list[Hop] = []
+    sources = num_tokens  # The tokens from among which this rank's rows have come.
+    for axes, name in _named_hops(options):
+        ranks, num_experts = count_ranks(axes), all_ranks * operands.experts.num_experts
+        chance = _chance_of_need(top_k, num_experts, count_ranks(settled + axes))
+        room = min(rows, _room(sources, chance, num_queues=all_ranks * ranks))
+        if name == "all_to_all" or (name is None and room <= _CLEARLY_FEWER * rows):
+            hops.append(AllToAll(axes, room, settled))
+        else:
+            hops.append(AllGather(axes, rows))
+        rows, sources, settled = ranks * hops[-1].rows, ranks * sources, settled + axes
+
+    peers = options.workspace.axes if options.workspace else options.axes
+    inner = tuple(hop for hop in hops if hop.axes[0] in peers)
+    spread = spread_of(rows, num_tokens, options.replicated_axes)
+    outer = tuple(hops[: len(hops) - len(inner)])
+    return Exchange(outer, inner, rows, spread if options.axes else options.spread)
+
+
+def _named_hops(options: Options) -> list[tuple[Axes, str | None]]:
+    """Each hop's axes, and its name unless the bytes decide. Replicated tokens need no hop."""
+    axes, exchange = options.axes, options.exchange
+    if not are_mesh_axes(axes):  # Along an axis of `vmap` there is no wire to spare.
+        exchange = "all_gather"
+    if isinstance(exchange, tuple):
+        hops = [((axis,), name) for axis, name in zip(axes, exchange, strict=True)]
+    else:
+        cut = len(axes) - len(options.workspace.axes) if options.workspace else 0
+        hops = [(axes[:cut], exchange), (axes[cut:], exchange)]
+    default = "all_gather" if count_ranks(options.token_axes) <= _FEW_RANKS else None
+    moving = [(tuple(a for a in along if a in options.token_axes), name) for along, name in hops]
+    return [(along, name or default) for along, name in moving if along]
+
+
+def _chance_of_need(top_k: int, num_experts: int, parts: int) -> float:
+    """That a token, whose experts are drawn evenly, needs one of that many equal parts of them."""
+    elsewhere = num_experts - num_experts // parts
+    draws = range(min(top_k, num_experts))
+    return 1 - math.prod(max(elsewhere - i, 0) / (num_experts - i) for i in draws)
+
+
+def _room(tokens: int, chance: float, num_queues: int) -> int:
+    """For a queue that each token joins by that chance: a quarter more than its mean, at least.
+
+    By Bernstein's inequality, even routing overflows any queue in under one call of a hundred.
+    """
+    mean, rarity = tokens * chance, math.log(100 * num_queues)
+    spare = rarity / 3 + math.sqrt(rarity**2 / 9 + 2 * rarity * mean * (1 - chance))
+    return math.ceil(mean + max(spare, mean / 4))

@@ -1,0 +1,94 @@
+"""`Exchange`: the hops of one call, and the pass that they wrap."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from jax import lax
+
+from jax_megamoe.moe.arithmetic import narrowed
+from jax_megamoe.moe.exchange.all_gather import AllGather
+from jax_megamoe.moe.exchange.all_to_all import AllToAll
+from jax_megamoe.moe.exchange.traffic import note_hop
+from jax_megamoe.moe.turns import Step, Sums, Work
+from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks, vary_alike
+from jax_megamoe.runtime.choice import Refused
+
+Hop = AllGather | AllToAll
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """Ids stay those of all ranks' experts until the tokens arrive.
+
+    Attributes:
+        outer: The hops that lead to the ranks of a workspace.
+        inner: The rest, whose place a kernel may take.
+        rows: How many tokens a rank has after all the hops.
+        spread: As in `Options`, for those tokens.
+    """
+
+    outer: tuple[Hop, ...]
+    inner: tuple[Hop, ...]
+    rows: int
+    spread: int
+
+    def around(self, step: Step, work: Work, with_peers: Step | None = None) -> Sums:
+        """What all ranks' `step`s make of this rank's tokens.
+
+        Args:
+            step: A pass on one rank, over its own experts.
+            with_peers: A pass on the ranks of the workspace, together. It may raise `Refused`.
+        """
+        if not work.options.axes:
+            return step(work)
+        num_tokens = len(work.operands.tokens.ids)
+
+        def on_one_rank(work: Work) -> Sums:
+            return step(_arrived(work, work.options.axes, num_tokens))
+
+        def within_host(work: Work) -> Sums:
+            if with_peers and (workspace := work.options.workspace):
+                with contextlib.suppress(Refused):
+                    outer_axes = work.options.axes[: -len(workspace.axes)]
+                    return with_peers(_arrived(work, outer_axes, num_tokens))
+            return _through(self.inner, on_one_rank, work)
+
+        return _through(self.outer, within_host, work)
+
+
+def spread_of(rows: int, num_tokens: int, replicated_axes: Axes) -> int:
+    """With even routing a rank's experts get as many slots as one rank's tokens have."""
+    return max(rows * count_ranks(replicated_axes) // num_tokens, 1)
+
+
+def _through(hops: tuple[Hop, ...], step: Step, work: Work) -> Sums:
+    if not hops:
+        return step(work)
+    tokens, options = work.operands.tokens, work.options
+    # Over an axis of `vmap`, JAX differentiates the hop itself, and stops at a `QArray`.
+    if are_mesh_axes(options.axes):
+        work = work.on(tokens._replace(x=narrowed(tokens.x, options.arithmetic)), work.dy)
+    note_hop(str(hops[0]), hops[0].axes, hops[0].rows, work)
+    return hops[0].around(functools.partial(_through, hops[1:], step), work)
+
+
+def _arrived(work: Work, axes: Axes, num_tokens: int) -> Work:
+    """The work of the ranks that are at one place along `axes`, with ids counted from theirs."""
+    if not axes:
+        return work
+    operands, options = work.operands, work.options
+    tokens, index, rest = operands.tokens, lax.axis_index(axes), options.axes[len(axes) :]
+    first_id = index * count_ranks(rest) * operands.experts.num_experts
+    tokens = tokens._replace(ids=tokens.ids - first_id)
+    if operands.shared is not None:
+        # The shared experts must count once, so each rank applies them to its own run of tokens.
+        run_length = -(-len(tokens.ids) // count_ranks(axes))
+        runs = jnp.arange(len(tokens.ids), dtype=jnp.int32) // run_length
+        tokens = tokens._replace(use_shared=runs == index)
+    alone = options.on_one_rank(spread_of(len(tokens.ids), num_tokens, options.replicated_axes))
+    if rest:
+        alone = dataclasses.replace(alone, axes=rest, token_axes=rest, workspace=options.workspace)
+    operands, dy = vary_alike((operands._replace(tokens=tokens), work.dy))
+    return Work(operands, alone, dy)
