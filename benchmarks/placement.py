@@ -5,6 +5,7 @@ Run `python -m benchmarks.placement`. It counts slots, and times nothing.
 
 import argparse
 import inspect
+import itertools
 import pydoc_data.topics
 from collections.abc import Iterator
 from typing import Any
@@ -24,19 +25,16 @@ RANKS = (8, 16)
 SPARES = (0, 1, 2, 4)
 
 
-def texts_of(checkpoint: Checkpoint, count: int) -> dict[str, np.ndarray]:
-    """That many tokens of three texts that come with Python. The plan is made from the first."""
+def texts_of(checkpoint: Checkpoint, count: int) -> np.ndarray:
+    """That many tokens of three texts that come with Python: two of prose, and one of code."""
     tokenizer = granite.tokenizer_of(checkpoint)
     chapter = pydoc_data.topics.topics["compound"]
     prose = "\n\n".join(" ".join(paragraph.split()) for paragraph in chapter.split("\n\n"))
-    texts = {
-        "The plan's own": granite.sample_text(checkpoint, count),
-        "Another chapter": tokenizer.encode(prose).ids,
-        "Source code": tokenizer.encode(inspect.getsource(argparse)).ids,
-    }
-    if (shortest := min(map(len, texts.values()))) < count:
+    others = [tokenizer.encode(text).ids for text in (prose, inspect.getsource(argparse))]
+    if (shortest := min(map(len, others))) < count:
         raise ValueError(f"the shortest text has {shortest} tokens, fewer than {count}")
-    return {name: np.array(tokens[:count], np.int32) for name, tokens in texts.items()}
+    texts = [granite.sample_text(checkpoint, count), *(tokens[:count] for tokens in others)]
+    return np.array(texts, np.int32)
 
 
 @jax.jit
@@ -58,32 +56,35 @@ def busiest(counts: np.ndarray, placement: np.ndarray, ranks: int) -> float:
     return loads.max() / loads.mean()
 
 
-def table(counts: dict[str, np.ndarray]) -> Iterator[str]:
-    """A cell is the mean over the layers, and then the worst layer."""
-    planned_on = next(iter(counts.values()))
-    in_order = np.indices(planned_on.shape)[1]
-    yield "| Ranks | Text | No plan | " + " | ".join(f"`spare={n}`" for n in SPARES) + " |"
-    yield "|---" * (3 + len(SPARES)) + "|"
-    for ranks in RANKS:
-        plans = [in_order, *(mm.place_experts(planned_on, ranks, spare=n) for n in SPARES)]
-        for name, own in counts.items():
-            ratios = [[busiest(*pair, ranks) for pair in zip(own, p, strict=True)] for p in plans]
-            cells = (f"{np.mean(layers):.2f} ({max(layers):.2f})" for layers in ratios)
-            yield f"| {ranks} | {name} | {' | '.join(cells)} |"
+def table(counts: np.ndarray) -> Iterator[str]:
+    """Of counts `[texts, windows, layers, E]`. A cell is the mean layer, and then the worst."""
+    prose, other_prose, code = counts.sum(axis=1)
+    even, odd = (counts[:, first::2].sum(axis=(0, 1)) for first in (0, 1))
+    trials = {
+        "Prose | The same": (prose, prose),
+        "Prose | Other prose": (prose, other_prose),
+        "Prose | Code": (prose, code),
+        "Half of all three | The other half": (even, odd),
+    }
+    columns = ["Ranks", "Planned on", "Tested on", "No plan", *(f"`spare={n}`" for n in SPARES)]
+    yield f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|"
+    for ranks, (name, (planned, tested)) in itertools.product(RANKS, trials.items()):
+        in_order = np.indices(planned.shape)[1]
+        plans = [in_order, *(mm.place_experts(planned, ranks, spare=n) for n in SPARES)]
+        ratios = [[busiest(*pair, ranks) for pair in zip(tested, p, strict=True)] for p in plans]
+        cells = (f"{np.mean(layers):.2f} ({max(layers):.2f})" for layers in ratios)
+        yield f"| {ranks} | {name} | {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, in each text")
-    if (windows := parser.parse_args().windows) < 1:
-        parser.error("--windows must be at least 1")
+    if (windows := parser.parse_args().windows) < 2:
+        parser.error("--windows must be at least 2")
     checkpoint = Checkpoint(granite.NAME)
-    texts = texts_of(checkpoint, windows * WINDOW)
+    texts = texts_of(checkpoint, windows * WINDOW).reshape(-1, windows, WINDOW)
     model = granite.load(checkpoint, format="bf16", compute_dtype=jnp.bfloat16, int8_dense=False)
-    counts = {
-        name: np.sum([counts_of(model, window) for window in text.reshape(windows, -1)], axis=0)
-        for name, text in texts.items()
-    }
+    counts = np.array([[counts_of(model, window) for window in text] for text in texts])
     print("\n".join(table(counts)))
 
 

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from flax import errors
 from flax import linen as nn
+from flax.core import FrozenDict, freeze
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_megamoe.layers.base import LayerConfig
 from jax_megamoe.layers.interception import check_not_intercepted
 from jax_megamoe.layers.linear import LinearConfig, apply_linear
-from jax_megamoe.layers.mesh import bound_ranks
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe
+from jax_megamoe.layers.moe.moving import placed_again
+from jax_megamoe.layers.moe.places import PLACED
 from jax_megamoe.layers.state import Arrays, Weight
 
 if TYPE_CHECKING:
@@ -97,6 +100,23 @@ class MoE(nn.Module, _options_of(MoEConfig)):  # type: ignore[misc]
 
         save_adapters(path, *_config_and_state(self, variables), source, layer, **options)
 
+    @nn.nowrap
+    def place(self, variables: Mapping, placement: ArrayLike | None) -> tuple[Self, Mapping]:
+        """The block and its variables with the experts moved, as in `jax_megamoe.nnx.MoE.place`.
+
+        The block differs only in `num_places`, which is the placement's length.
+
+        Example:
+            >>> block, x = MoE(128, 64, 4, 2), jnp.ones((3, 128))
+            >>> block, variables = block.place(block.init(jax.random.key(0), x), [3, 0, 1, 2, 3])
+            >>> block.num_places
+            5
+        """
+        config, arrays = placed_again(*_config_and_state(self, variables), placement)
+        return self.clone(num_places=config.num_places), _with_state(
+            self, variables, config, arrays
+        )
+
     @nn.compact
     def __call__(
         self,
@@ -146,6 +166,22 @@ def _config_and_state(module: MoE, variables: Mapping[str, Any]) -> tuple[MoECon
     return config, {key: _unbox(held[key])[0] for key in config.specs()}
 
 
+def _with_state(module: MoE, variables: Mapping, config: MoEConfig, arrays: Arrays) -> Mapping:
+    """`variables` with these arrays in place of the module's own, boxed as those are."""
+    new = {name: dict(collection) for name, collection in variables.items()}
+    boxes = {}
+    for weight in _config_of(module, MoEConfig).weights():
+        for key in weight.keys:
+            boxes[key.removeprefix(PLACED)] = _unbox(new[_collection(weight)].pop(key))[1]
+    for weight in config.weights():
+        for key, fresh in _box(config, weight, arrays).items():
+            box = boxes.get(key.removeprefix(PLACED), boxes["router"] and _unbox(fresh)[1])
+            entry = box.replace_boxed(arrays[key]) if box else arrays[key]
+            new.setdefault(_collection(weight), {})[key] = entry
+    new = {name: collection for name, collection in new.items() if collection}
+    return freeze(new) if isinstance(variables, FrozenDict) else new
+
+
 def _config_and_arrays(module: nn.Module, kind: type[Config]) -> tuple[Config, Arrays]:
     config = _config_of(module, kind)
     config.check()
@@ -160,10 +196,8 @@ def _config_and_arrays(module: nn.Module, kind: type[Config]) -> tuple[Config, A
     for weight in config.weights():
         arrays |= _declare(module, config, weight)
     check_not_intercepted(arrays, errors.JaxTransformError)
-    if module.is_initializing() and config.mesh is None and not bound_ranks(config.state_axes):
-        # `init` outside the caller's shard_map sees whole arrays, and computes as one rank.
-        unset: dict[str, Any] = dict.fromkeys([*config.splits, "workspace"])
-        config = dataclasses.replace(config, **unset)
+    if module.is_initializing() and config.mesh is None:
+        config = config.as_seen_here()  # `init` may be outside the caller's shard_map
     return config, arrays
 
 

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from flax import errors, nnx
 from jax import Array
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from jax_megamoe.layers.base import LayerConfig, Quantize, how_to_set
 from jax_megamoe.layers.interception import check_not_intercepted
 from jax_megamoe.layers.linear import LinearConfig, apply_linear
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe, experts_of
+from jax_megamoe.layers.moe.moving import in_model_order, placed_again
+from jax_megamoe.layers.moe.places import PLACED
 from jax_megamoe.layers.state import Arrays, Weight, fetch
 from jax_megamoe.quant import dequantize
 
@@ -52,8 +55,9 @@ class _Layer(nnx.Module):
         """Converts the kernels to what `quantize=format` holds, from floats or another format."""
         arrays, before = self._arrays(), self.config.weights()
         self.config = replace(self.config, quantize=True if format == "fp8" else format)
-        for old, new in zip(before, self.config.weights(), strict=True):
-            if old.format == new.format:
+        after = {weight.name: weight for weight in self.config.weights()}
+        for old in before:
+            if old.format == (new := after.get(old.name, old)).format:
                 continue
             values = dequantize(fetch(arrays, old.name)) if old.format else arrays[old.name]
             values = values if old.transposed == new.transposed else values.T
@@ -178,10 +182,55 @@ class MoE(_Layer):
 
         save_adapters(path, self.config, self._arrays(), source, layer, **options)
 
+    def place(self, placement: ArrayLike | None) -> None:
+        """Moves the routed experts, with their biases and adapters, to the places of a plan.
+
+        The layer stays the same model, and is saved as that. After the first plan, another of the
+        same length compiles nothing. Call it outside `jit`, in every process.
+
+        Args:
+            placement: `[places]` from `place_experts`, or `[layers, places]` for a stack. None
+                brings back the model's order, which training the experts or their adapters needs.
+
+        Example:
+            >>> block = MoE(128, 64, 8, 2, mesh=mesh, axis_name="ep", rngs=nnx.Rngs(0))
+            >>> _, routing = block(jnp.ones((8, 128)), return_routing=True)
+            >>> counts = mm.expert_counts(routing.topk_ids, 8)
+            >>> block.place(mm.place_experts(counts, mesh.shape["ep"], spare=1))
+        """
+        self._become(*placed_again(self.config, self._arrays(), placement))
+
+    def quantize(self, format: Quantize = "fp8") -> None:
+        """Converts the kernels to what `quantize=format` holds, from floats or another format."""
+        plan, before = self.config.checked_plan(self._arrays()), self.config.plan_weights()
+        super().quantize(format)
+        for weight in before:  # Which echoes the plan has depends on what is trainable.
+            delattr(self, weight.name)
+        entries = self.config.plan_entries(plan)
+        for weight in self.config.weights():
+            if weight.name in entries:
+                self._keep(weight, entries)
+
+    def _become(self, config: MoEConfig, arrays: Arrays) -> None:
+        """A variable that keeps its key is set in place. One that changes it keeps its metadata."""
+        held = {key: getattr(self, key) for key in self.config.specs()}
+        renamed = {key.removeprefix(PLACED): variable for key, variable in held.items()}
+        for key in held.keys() - arrays.keys():
+            delattr(self, key)
+        self.config = config
+        for weight in config.weights():
+            for key in weight.keys:
+                if key in held:
+                    held[key].set_value(arrays[key])
+                elif (variable := renamed.get(key.removeprefix(PLACED))) is not None:
+                    setattr(self, key, variable.copy(arrays[key]))
+                else:
+                    self._keep(weight, arrays)
+
     @property
     def experts(self) -> Any:
-        """The routed experts, as `mega_moe` takes them."""
-        return experts_of(self._arrays())
+        """The routed experts in the model's order, as `mega_moe` takes them."""
+        return experts_of(in_model_order(self.config, self._arrays(), self.config.routed_weights()))
 
     @property
     def shared(self) -> Any:
@@ -190,8 +239,9 @@ class MoE(_Layer):
 
     @property
     def lora(self) -> Any:
-        """The adapters, as `mega_moe` takes them, or None."""
-        return self.config.lora_of(self._arrays())
+        """The adapters in the model's order, as `mega_moe` takes them, or None."""
+        arrays = in_model_order(self.config, self._arrays(), self.config.adapter_weights())
+        return self.config.lora_of(arrays)
 
     def __call__(
         self,

@@ -85,6 +85,8 @@ def load_moe(
         )
     if options.pop("num_layers", None) is not None:
         raise TypeError("num_layers follows from layer: pass a sequence, such as range(24)")
+    if options.get("num_places") is not None:
+        raise TypeError("num_places follows from a placement: load the block, and then call place")
     layers, num_layers = as_layers(layer)
     blocks = blocks_of(checkpoint, layers, model_type)
 

@@ -21,7 +21,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _OF_THE_RUN = {
     *(option.name for option in fields(LayerConfig)),
     *("compute_dtype", "router_init", "router_dtype", "tensor_axis", "fsdp_axis", "origin"),
-    *("lora_rank", "lora_alpha", "lora_matrices", "num_layers"),
+    *("lora_rank", "lora_alpha", "lora_matrices", "num_layers", "num_places", "exchange"),
 }
 
 

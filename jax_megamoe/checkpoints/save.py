@@ -107,6 +107,9 @@ def _run(
             f"layer must name each of the block's {config.num_layers or 1} layers once; got {layer}"
         )
 
+    config.checked_plan(arrays)
+    arrays = config.as_run(arrays)
+
     def work(state_of: StateOf) -> None:
         path = writable(folder)
         # The folder itself is read once it is held. Any other source is opened before the folder
@@ -115,7 +118,7 @@ def _run(
         blocks = opened and blocks_of(opened, layers, model_type)
         with changing(path, (CONFIG, peft_folder.SETTINGS)) as transaction:
             blocks = blocks or blocks_of(Checkpoint(path), layers, model_type)
-            one = replace(config, num_layers=None, mesh=None, workspace=None)
+            one = replace(config.on_one_rank(), num_layers=None, num_places=None)
             write(Destination(transaction, blocks, one), functools.lru_cache(1)(state_of))
 
     on_first_process(work, lambda number: _on_host(config, arrays, layers.index(number)))
@@ -231,7 +234,7 @@ def _opened(source: Source, origin: Origin) -> Checkpoint:
 
 
 def _on_host(config: MoEConfig, arrays: Arrays, index: int) -> HostArrays:
-    """One layer's state, whole."""
+    """One layer's state, whole, with its experts in the model's order."""
 
     def fetch(array: Any) -> np.ndarray:
         array = array[index] if config.num_layers else array
@@ -240,4 +243,8 @@ def _on_host(config: MoEConfig, arrays: Arrays, index: int) -> HostArrays:
         return np.asarray(array)
 
     with jax.set_mesh(None):
-        return jax.tree.map(fetch, dict(arrays))
+        state = jax.tree.map(fetch, dict(arrays))
+    if config.num_places:
+        _, places = np.unique(state.pop("placement"), return_index=True)
+        state |= {key: state[key][places] for w in config.moving_weights() for key in w.keys}
+    return state

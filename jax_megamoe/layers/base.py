@@ -187,6 +187,17 @@ class LayerConfig:
             return bound_ranks(axes) or 1
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
+    def on_one_rank(self) -> Self:
+        """Without the options that say how ranks share the layer."""
+        unset: dict[str, Any] = dict.fromkeys(["mesh", *self.splits, "workspace"])
+        return replace(self, **unset)
+
+    def as_seen_here(self) -> Self:
+        """A layer is one rank's part inside the caller's `shard_map`, and whole outside it."""
+        if bound_ranks(self.state_axes):
+            return replace(self, mesh=None, axis_name=self.split)
+        return self if self.mesh else self.on_one_rank()
+
     def check_kernels(self) -> None:
         """Raises if `quantize` names a kernel that the layer does not have."""
         kernels = [weight.name for weight in self.weights() if weight.format]

@@ -43,6 +43,13 @@ def shard_like(value: Array, other: Array, mesh: Mesh) -> Array:
     return shard(value, mesh, spec)
 
 
+def put_like(value: Array, other: Any) -> Array:
+    """`value` on the devices of `other`, so that a program which took that takes this too."""
+    if any(isinstance(array, jax.core.Tracer) for array in (value, other)):
+        return value
+    return jax.device_put(value, other.sharding) if getattr(other, "committed", False) else value
+
+
 def own_block(array: Array, spec: Iterable) -> Array:
     """This rank's part, under `spec`, of an array that all ranks hold."""
     for dim, entry in enumerate(spec):

@@ -18,7 +18,8 @@ from jax.typing import ArrayLike
 _HEAVIEST = 2**40  # The load of the busiest expert, in the search's integers.
 _LIGHTEST = 2**10  # Added to every load, so that unused experts are spread evenly too.
 _EFFORT = 2048  # The places that may be packed anew in a layer, while trying other copies.
-_NEAR = 1.005  # A rank this near the mean is not worth other copies: counts are noisier than that.
+_EVEN = 1.01  # A busiest rank this near the mean is light enough: counts are noisier than that.
+_FINEST = 2**14  # A swap must take at least this part off the busiest rank.
 
 
 def place_experts(counts: ArrayLike, ranks: int, *, spare: int = 0) -> np.ndarray:
@@ -58,9 +59,13 @@ class _Packing(NamedTuple):
 
 def _plan(loads: np.ndarray, ranks: int, spare: int) -> np.ndarray:
     """Copies the busiest experts and packs them, and then tries other copies while that helps."""
-    best = _packed(loads, _copies_of_busiest(loads, ranks, spare), ranks)
+    # Later traffic differs from the counts, for light experts nearly as much as for heavy ones. So
+    # copies go to many experts, by the root of their loads, unless the busiest then need more.
+    for claims in (np.sqrt(loads).astype(np.int64), loads):
+        if _is_even(best := _packed(loads, _copies(claims, ranks, spare), ranks)):
+            break
     trials = _EFFORT // best.held.size
-    while best.totals.max() > _NEAR * (loads.sum() // ranks):
+    while not _is_even(best):
         for copies in itertools.islice(_other_copies(loads, best), trials):
             trials -= 1
             other = _packed(loads, copies, ranks)
@@ -72,12 +77,16 @@ def _plan(loads: np.ndarray, ranks: int, spare: int) -> np.ndarray:
     return np.sort(best.held).ravel()
 
 
-def _copies_of_busiest(loads: np.ndarray, ranks: int, spare: int) -> np.ndarray:
+def _is_even(packing: _Packing) -> bool:
+    return packing.totals.max() <= _EVEN * (packing.totals.sum() // len(packing.totals))
+
+
+def _copies(claims: np.ndarray, ranks: int, spare: int) -> np.ndarray:
     """How many places each expert gets. One that is on every rank already waits for the others."""
-    copies = np.ones_like(loads)
+    copies = np.ones_like(claims)
     for _ in range(ranks * spare):
         rounds = copies // ranks
-        copies[np.argmax(np.where(rounds == rounds.min(), loads // copies, -1))] += 1
+        copies[np.argmax(np.where(rounds == rounds.min(), claims // copies, -1))] += 1
     return copies
 
 
@@ -97,21 +106,24 @@ def _other_copies(loads: np.ndarray, packing: _Packing) -> Iterator[np.ndarray]:
 
 
 def _packed(loads: np.ndarray, copies: np.ndarray, ranks: int) -> _Packing:
-    """The heaviest copy first, each goes to the lightest rank that has room."""
+    """The heaviest first, an expert's copies go to the lightest ranks that have room."""
     shares = loads // copies
-    heaviest_first = np.argsort(-shares, kind="stable")
-    experts = np.repeat(heaviest_first, copies[heaviest_first])
-    held = np.empty((ranks, len(experts) // ranks), np.int64)
+    held = np.empty((ranks, copies.sum() // ranks), np.int64)
     with_room = [(0, 0, rank) for rank in range(ranks)]
-    for expert in experts:
-        total, filled, rank = heapq.heappop(with_room)
-        held[rank, filled] = expert
-        if filled + 1 < held.shape[1]:
-            heapq.heappush(with_room, (total + int(shares[expert]), filled + 1, rank))
-    return _evened(shares, held)
+    for expert in np.argsort(-shares, kind="stable"):
+        left = copies[expert]
+        while left:
+            lightest = [heapq.heappop(with_room) for _ in range(min(left, len(with_room)))]
+            left -= len(lightest)
+            for total, filled, rank in lightest:
+                held[rank, filled] = expert
+                if filled + 1 < held.shape[1]:
+                    heapq.heappush(with_room, (total + int(shares[expert]), filled + 1, rank))
+    packing = _evened(shares, held, keep_copies_apart=True)
+    return packing if _is_even(packing) else _evened(shares, held, keep_copies_apart=False)
 
 
-def _evened(shares: np.ndarray, held: np.ndarray) -> _Packing:
+def _evened(shares: np.ndarray, held: np.ndarray, keep_copies_apart: bool) -> _Packing:
     """Swaps an expert of the busiest rank for another rank's, while that leaves both lighter."""
     while True:
         placed = shares[held]
@@ -119,8 +131,11 @@ def _evened(shares: np.ndarray, held: np.ndarray) -> _Packing:
         busiest = totals.argmax()
         moved = placed[busiest, :, None, None] - placed  # by its place, their rank and their place
         gains = np.minimum(moved, (totals[busiest] - totals)[:, None] - moved)
+        if keep_copies_apart:
+            same = held[busiest, :, None, None] == held
+            gains[same.any(axis=0) | same.any(axis=2, keepdims=True)] = 0
         own, rank, theirs = np.unravel_index(gains.argmax(), gains.shape)
-        if gains[own, rank, theirs] <= totals[busiest] >> 14:
+        if gains[own, rank, theirs] <= totals[busiest] // _FINEST:
             return _Packing(held, totals)
         held[busiest, own], held[rank, theirs] = held[rank, theirs], held[busiest, own]
 

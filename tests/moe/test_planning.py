@@ -33,12 +33,13 @@ def every_placement(experts, ranks, spare):
 @pytest.mark.parametrize(
     ("experts", "ranks", "spare"), [(8, 2, 0), (6, 3, 0), (4, 2, 2), (6, 3, 1), (4, 4, 1)]
 )
-def test_a_small_plan_is_within_a_hundredth_of_the_best(experts, ranks, spare):
-    every = every_placement(experts, ranks, spare)
+def test_a_small_plan_is_nearly_the_best(experts, ranks, spare):
+    every, excess = every_placement(experts, ranks, spare), []
     for seed, spread in enumerate([0.3, 1, 2] * 5):
         counts = skewed(experts, spread, seed)
         found = busiest(counts, mm.place_experts(counts, ranks, spare=spare), ranks)
-        assert found <= 1.01 * (every @ counts).max(axis=1).min()
+        excess += [found / (every @ counts).max(axis=1).min() - 1]
+    assert max(excess) < 0.03 and np.mean(excess) < 0.005
 
 
 @pytest.mark.parametrize(("experts", "ranks", "spare"), [(256, 256, 2), (1024, 256, 1), (64, 8, 1)])
@@ -54,6 +55,12 @@ def test_a_large_plan_has_every_expert_and_is_nearly_even(experts, ranks, spare)
 def test_an_expert_with_all_the_slots_is_dealt_evenly(spare):
     counts = np.eye(8, dtype=int)[5] * 840
     assert busiest(counts, mm.place_experts(counts, 4, spare=spare), 4) == 210
+
+
+def test_spare_places_go_to_many_experts_and_to_other_ranks():
+    placement = mm.place_experts(skewed(32, spread=0.3), 8, spare=4)
+    assert all(len(set(held)) == len(held) for held in placement.reshape(8, -1))
+    assert np.bincount(placement).max() <= 3
 
 
 def test_with_no_slots_or_one_rank_every_expert_still_has_a_place():

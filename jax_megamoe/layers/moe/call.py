@@ -9,6 +9,7 @@ from jax import Array, P
 from jax_megamoe.layers.mesh import run_on_ranks, shard_like, token_axes
 from jax_megamoe.layers.moe.config import MoEConfig
 from jax_megamoe.layers.moe.part import Rank, at_layer
+from jax_megamoe.layers.moe.places import PLACED
 from jax_megamoe.layers.moe.router import Routing, Tokens
 from jax_megamoe.layers.state import Arrays
 from jax_megamoe.moe.callables import as_static, with_arguments
@@ -82,10 +83,10 @@ def _on_rank(
 ) -> tuple[Array, Routing]:
     weights = config.weights_in(arrays)
     stacks = [weight for weight in weights if weight.layered]
-    for prefix in ("", "shared_"):
+    for prefix in ("", PLACED, "shared_"):
         names = [prefix + name for name in MATRICES + BIASES]
         if all(w.layered for w in weights if w.name in names):  # or else a scan has sliced some
             stacks = [weight for weight in stacks if weight.name not in names]
     arrays = arrays | at_layer({key: arrays[key] for w in stacks for key in w.keys}, layer)
     bound: Any = {name: with_arguments(getattr(config, name), a) for name, a in arguments.items()}
-    return replace(config, **bound).forward(Rank(arrays, layer, unsplit), tokens)
+    return replace(config, **bound).forward(Rank(config.as_run(arrays), layer, unsplit), tokens)

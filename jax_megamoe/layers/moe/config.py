@@ -1,40 +1,54 @@
 """`MoEConfig`: the options and the state of all the parts, and the pass that calls them."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_megamoe.layers.base import frozen
 from jax_megamoe.layers.moe.experts import experts_of
+from jax_megamoe.layers.moe.moving import moved
 from jax_megamoe.layers.moe.norms import Norms
 from jax_megamoe.layers.moe.origin import Origin
 from jax_megamoe.layers.moe.part import Rank
+from jax_megamoe.layers.moe.places import PLACED, Places, first_plan
 from jax_megamoe.layers.moe.projections import Projections, projected
-from jax_megamoe.layers.moe.routed import RoutedExperts
 from jax_megamoe.layers.moe.router import Router, Routing, Tokens
 from jax_megamoe.layers.moe.shared import SharedExperts
-from jax_megamoe.layers.state import Weight
+from jax_megamoe.layers.state import Arrays, Unbox, Weight
 
 
 @frozen
-class MoEConfig(SharedExperts, RoutedExperts, Projections, Router, Norms):
+class MoEConfig(SharedExperts, Places, Projections, Router, Norms):
     """Everything about an MoE block but its arrays."""
 
     origin: Origin = Origin()  # What `from_pretrained` read, for the checks of a save.
 
     def check(self) -> None:
         super().check()
-        self.check_kernels()
+        replace(self, num_places=None).check_kernels()
 
     def weights(self) -> list[Weight]:
-        weights = self.router_weights() + self.routed_weights() + self.shared_expert_weights()
-        weights += self.outer_weights() + self.adapter_weights()
+        weights = self.router_weights() + self.in_places(self.routed_weights())
+        weights += self.shared_expert_weights() + self.outer_weights()
+        weights += self.in_places(self.adapter_weights()) + self.plan_weights()
         return [w.in_layers(self.num_layers) for w in weights] if self.num_layers else weights
 
     def outer_weights(self) -> list[Weight]:
         """What lies around the experts."""
         return self.projection_weights() + self.norm_weights()
+
+    def draw(self, weight: Weight, key: Array, unbox: Unbox) -> Arrays:
+        """A placed layer starts as the model that the same seed gives one that is not."""
+        if not self.num_places or not weight.name.startswith(PLACED):
+            return super().draw(weight, key, unbox)
+        layers, count = weight.shape[: weight.layered], self.num_experts
+        in_order = replace(weight, shape=(*layers, count, *weight.shape[len(layers) + 1 :]))
+        arrays = super().draw(in_order, key, unbox)
+        plans = [np.tile(first_plan(count, n), (*layers, 1)) for n in (count, self.num_places)]
+        return {key: moved(self, arrays[key], spec, *plans) for key, spec in weight.specs.items()}
 
     def forward(self, rank: Rank, tokens: Tokens) -> tuple[Array, Routing]:
         """The pass on one rank. A norm or a projection that is absent leaves its input as it is."""

@@ -104,6 +104,7 @@ class RoutedExperts(AnyExperts, Projections):
             lora=self.lora_of(rank.arrays),
             axis_name=self.split,
             workspace=self.workspace,
+            placement=rank.arrays.get("placement"),
         )
         if not rank.unsplit:
             return y
