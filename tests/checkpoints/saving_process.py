@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_megamoe.checkpoints import load_moe, save_adapters, save_moe
 from jax_megamoe.checkpoints.shards import Shard
+from jax_megamoe.layers.moe.moving import placed_again
 
 root, process, port = pathlib.Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 address = f"127.0.0.1:{port}"
@@ -42,6 +43,11 @@ arrays["up_lora_b"] += 1
 save_adapters(root / "adapters", config, arrays, source, range(2))
 found = load_moe(source, range(2), adapters=root / "adapters")[1]
 report["adapters"] = all(own_part_is(array, found[key]) for key, array in arrays.items())
+
+placed = placed_again(config, arrays, [7, 0, 5, 2, 3, 1, 6, 7, 4, 0])
+save_adapters(root / "placed", *placed, source, range(2))
+found = load_moe(source, range(2), adapters=root / "placed")[1]
+report["placed"] = all(own_part_is(array, found[key]) for key, array in arrays.items())
 
 with jax.set_mesh(mesh):
     config, arrays = load_moe(source, range(2), mesh=mesh)

@@ -29,7 +29,7 @@ def reports(tmp_path_factory):
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
-@pytest.mark.parametrize("saved", ["model", "adapters"])
+@pytest.mark.parametrize("saved", ["model", "adapters", "placed"])
 def test_the_files_are_there_when_either_process_returns(reports, saved):
     assert [report[saved] for report in reports] == [True, True]
 

@@ -88,16 +88,13 @@ class Places(RoutedExperts):
         """A placed state under the usual keys. Its "placement" has -1 for a disputed place."""
         if not self.num_places:
             return arrays
-        plan, *echoes = (arrays[weight.name] for weight in self.plan_weights())
+        others = dict(arrays)
+        plan, *echoes = (others.pop(weight.name) for weight in self.plan_weights())
         for echo in constant(echoes, _NOT_TRAINED):
             plan = jnp.where(echo == _as_held(plan, echo.dtype), plan, -1)
-        placed = {
-            key.removeprefix(PLACED): a for key, a in arrays.items() if key.startswith(PLACED)
-        }
-        others = {
-            key: a for key, a in arrays.items() if "placement" not in key and PLACED not in key
-        }
-        return others | constant(placed, _NOT_TRAINED) | {"placement": plan}
+        keys = [key for weight in self.moving_weights() for key in weight.keys]
+        placed = constant({key: others.pop(PLACED + key) for key in keys}, _NOT_TRAINED)
+        return others | placed | {"placement": plan}
 
     def checked_plan(self, arrays: Arrays) -> Any:
         """The state's placement, or None. Unless that is traced, it must have every expert."""
