@@ -1,6 +1,7 @@
-"""From router logits to each token's experts and their weights."""
+"""From router logits to each token's experts and their weights, the same in any batch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import jax
@@ -11,11 +12,13 @@ from jax.typing import ArrayLike
 
 from jax_megamoe.quant.constant import constant
 from jax_megamoe.runtime.arguments import INT32_MAX, as_array, saturated
+from jax_megamoe.runtime.repeatable import in_float32, ordered_sum, rounded, scaled
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 # Infinite logits are clipped to this, so that differences between them are numbers.
 _LARGEST_LOGIT = 1e30
+_ABSENT = -4 * _LARGEST_LOGIT  # The logarithm of a score of 0.
 
 ONE_CHOICE = (
     "with top_k=1, renormalize must be given: True makes every weight 1, so that the router gets "
@@ -30,8 +33,9 @@ def _log_sqrt_softplus(logits: Array) -> Array:
 
 
 # Scores are handled as logarithms: ratios and gradients then survive scores that underflow.
+# Those of "softmax" are yet to be divided by their sum over all experts.
 LOG_SCORES: dict[str, Callable[[Array], Array]] = {
-    "softmax": jax.nn.log_softmax,
+    "softmax": lambda logits: logits,
     "sigmoid": jax.nn.log_sigmoid,
     "sqrt_softplus": _log_sqrt_softplus,
 }
@@ -52,6 +56,8 @@ def route(
     topk_ids: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
     """Chooses each token's experts and their weights, in float32.
+
+    A token's ids and weights have the same bits in any batch, and under any transformation.
 
     Args:
         logits: `[..., E]`, the router's output.
@@ -79,38 +85,31 @@ def route(
     """
     logits = as_logits(logits, score)
     check_choice(logits.shape[-1], top_k, num_groups, top_groups, group_best, choose_by)
-    grouped = top_groups is not None and top_groups < num_groups
     bias = None if choice_bias is None else _as_choice_bias(choice_bias, logits)
-
     if topk_ids is None:
-        # Every score rises with its logit, and logits still differ where scores saturate.
-        merit = lax.stop_gradient(logits)
-        if choose_by == "scores" and (bias is not None or grouped):
-            merit = jnp.exp(LOG_SCORES[score](merit))
-        if bias is not None:
-            merit += bias
-        if top_groups is not None and grouped:
-            merit = _mask_losing_groups(merit, num_groups, top_groups, group_best)
-        topk_ids = _best(merit, top_k)
+        groups = num_groups, top_groups or num_groups, group_best
+        topk_ids = _choose(lax.stop_gradient(logits), bias, top_k, score, choose_by, *groups)
     else:
         topk_ids = recorded_ids(topk_ids, (*logits.shape[:-1], top_k), logits.shape[-1])
 
     if renormalize is None:
         logits, renormalize = constant(logits, ONE_CHOICE) if top_k == 1 else logits, True
-    return topk_ids, weigh(logits, topk_ids, score=score, renormalize=renormalize, scale=scale)
+    return topk_ids, weigh(logits, topk_ids, score, bool(renormalize), scale)
 
 
-def weigh(
-    logits: ArrayLike, topk_ids: Array, *, score: Score, renormalize: bool, scale: float
-) -> Array:
-    """The weights `[..., K]` that `route` gives to experts chosen by any means; 0 for id -1."""
-    log_scores = LOG_SCORES[score](as_logits(logits, score))
-    chosen = jnp.take_along_axis(log_scores, topk_ids, axis=-1)
-    chosen = jnp.where(topk_ids < 0, -4 * _LARGEST_LOGIT, chosen)
-    weights = jax.nn.softmax(chosen) if renormalize else jnp.exp(chosen)
-    return jnp.where(topk_ids < 0, 0, weights) * jnp.float32(scale)
+@partial(jax.jit, static_argnames=("score", "renormalize"), inline=True)
+def weigh(logits: Array, topk_ids: Array, score: Score, renormalize: bool, scale: float) -> Array:
+    """The weights `[..., K]` that `route` gives to experts chosen by any means; 0 for id -1.
+
+    `logits` are from `as_logits`.
+    """
+    chosen = LOG_SCORES[score](jnp.take_along_axis(logits, topk_ids, axis=-1))
+    chosen = jnp.where(topk_ids < 0, _ABSENT, rounded(chosen))
+    weights = _shares(chosen, chosen) if renormalize else _scores(chosen, logits, score)
+    return scaled(jnp.where(topk_ids < 0, 0, weights), scale)
 
 
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
 def sparsemixer(
     logits: ArrayLike, top_k: int, eps: float, topk_ids: Array | None = None
 ) -> tuple[Array, Array]:
@@ -121,16 +120,15 @@ def sparsemixer(
     """
     logits = as_logits(logits, "softmax")
     if topk_ids is None:
-        topk_ids = _best(lax.stop_gradient(logits), top_k)
+        topk_ids = _best(lax.stop_gradient(logits), top_k)[1]
     chosen = jnp.take_along_axis(logits, topk_ids, axis=-1)[..., None]  # [..., K, 1]
     others = logits[..., None, :]
     is_chosen = jax.nn.one_hot(topk_ids, logits.shape[-1], dtype=jnp.int32)
     taken_before = (jnp.cumsum(is_chosen, axis=-2) > 0) & (is_chosen == 0)
     far = chosen - others > 2 * eps * jnp.maximum(jnp.abs(others), chosen)
-    rivals = jnp.where(taken_before | far, -4 * _LARGEST_LOGIT, others - chosen)
-    # Its own term is exp(0). A replayed choice may have rivals far above it.
-    weights = -jax.nn.logsumexp(rivals, axis=-1)
-    return topk_ids, jnp.exp(jnp.where(topk_ids < 0, -jnp.inf, weights))
+    rivals = jnp.where(taken_before | far, _ABSENT, others)
+    weights = _shares(jnp.where(topk_ids[..., None] < 0, _ABSENT, chosen), rivals)[..., 0]
+    return topk_ids, jnp.where(topk_ids < 0, 0, weights)
 
 
 def recorded_ids(topk_ids: ArrayLike, shape: tuple[int, ...], num_experts: int) -> Array:
@@ -183,15 +181,55 @@ def check_score(score: str) -> None:
         raise ValueError(f"score must be one of {', '.join(map(repr, LOG_SCORES))}; got {score!r}")
 
 
-def _best(merit: Array, top_k: int) -> Array:
-    return lax.top_k(jnp.where(merit == 0, 0, merit), top_k)[1]  # top_k puts -0.0 below 0.0
+def _exp(logs: Array) -> Array:
+    return rounded(jnp.exp(rounded(logs)))
+
+
+def _shares(logs: Array, among: Array) -> Array:
+    """`exp(logs) / sum(exp(among))`, along the last axis."""
+    # The barrier keeps XLA:GPU from giving the exps, in some programs, to another code generator.
+    largest = lax.optimization_barrier(lax.stop_gradient(among).max(axis=-1, keepdims=True))
+    # XLA would choose, by the shapes, whether to divide or to multiply by the reciprocal.
+    return scaled(_exp(logs - largest), 1 / ordered_sum(_exp(among - largest)))
+
+
+def _scores(logs: Array, logits: Array, score: Score) -> Array:
+    """From the `LOG_SCORES` of some of these logits."""
+    return _shares(logs, logits) if score == "softmax" else _exp(logs)
+
+
+@partial(jax.jit, static_argnums=range(2, 8), inline=True)
+def _choose(
+    logits: Array,
+    bias: Array | None,
+    top_k: int,
+    score: Score,
+    choose_by: str,
+    num_groups: int,
+    top_groups: int,
+    group_best: int,
+) -> Array:
+    # Every score rises with its logit, and logits still differ where scores saturate.
+    merit, grouped = logits, top_groups < num_groups
+    if choose_by == "scores" and (bias is not None or grouped):
+        merit = _scores(LOG_SCORES[score](logits), logits, score)
+    if bias is not None:
+        merit += rounded(bias)
+    if grouped:
+        merit = _mask_losing_groups(merit, num_groups, top_groups, group_best)
+    return _best(merit, top_k)[1]
+
+
+def _best(merit: Array, count: int) -> tuple[Array, Array]:
+    """`lax.top_k`, which by itself would rank -0.0 below 0.0, and a NaN by its sign."""
+    return lax.top_k(jnp.where(jnp.isnan(merit), jnp.inf, jnp.where(merit == 0, 0, merit)), count)
 
 
 def _mask_losing_groups(merit: Array, num_groups: int, top_groups: int, group_best: int) -> Array:
     group_size = merit.shape[-1] // num_groups
     groups = merit.reshape(*merit.shape[:-1], num_groups, group_size)
-    best, _ = lax.top_k(groups, min(group_best, group_size))
-    _, winners = lax.top_k(best.sum(axis=-1), top_groups)
+    best, _ = _best(groups, min(group_best, group_size))
+    _, winners = _best(ordered_sum(best)[..., 0], top_groups)
     won = jax.nn.one_hot(winners, num_groups, dtype=bool).any(axis=-2)
     # Not 0: a negative choice bias would rank a masked expert above an eligible one.
     return jnp.where(won[..., None], groups, -jnp.inf).reshape(merit.shape)
@@ -213,7 +251,14 @@ def as_logits(logits: ArrayLike, score: str) -> Array:
         raise TypeError(f"logits must be a float array; got {logits.dtype}")
     if logits.ndim == 0:
         raise ValueError("logits must have shape [..., num_experts]; got a scalar")
-    return jnp.clip(logits.astype(jnp.float32), -_LARGEST_LOGIT, _LARGEST_LOGIT)
+    return _clipped(logits)
+
+
+@partial(jax.jit, inline=True)
+def _clipped(logits: Array) -> Array:
+    # XLA would work on constant logits as it compiles, with another exp than a program's.
+    logits = in_float32(lax.optimization_barrier(logits))
+    return jnp.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT)
 
 
 def _as_choice_bias(choice_bias: ArrayLike, logits: Array) -> Array:

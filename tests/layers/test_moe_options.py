@@ -119,7 +119,8 @@ def test_quantised_blocks_keep_any_inputs_shape_and_dtype(options, shape):
 def test_a_weighted_shared_expert_runs_in_the_routed_experts_kernel(implementation):
     block = nnx.eval_shape(lambda: make(quantize=True, implementation=implementation, **ONE_CALL))
     lowered = jax.jit(lambda block, x: block(x)).lower(block, X).as_text()
-    assert lowered.count("custom_call @jax_megamoe") == 1
+    assert lowered.count("custom_call @jax_megamoe_moe") == 1
+    assert "ragged_dot" not in lowered
 
 
 @pytest.mark.parametrize("implementation", SM90)

@@ -191,7 +191,8 @@ def test_tuned_reaches_a_layer_that_has_run_before(maker):
     layer = abstract(maker, dtype=jnp.bfloat16, implementation="interpret")
 
     def band():
-        return int(re.search(r"band = (\d+)", jax.jit(lambda x: layer(x)).lower(X).as_text())[1])
+        text = jax.jit(lambda x: layer(x)).lower(X).as_text()
+        return max(map(int, re.findall(r"band = (\d+)", text)))  # A router's product has none.
 
     assert band() == 0
     with tuned(band=4):

@@ -141,9 +141,9 @@ def test_extreme_logits_keep_weights_and_gradients_finite(score):
 
 
 def test_a_nan_logit_spoils_its_own_token_only():
-    logits = np.array([[np.nan] * 4, [0, 1, 2, 3]], np.float32)
+    logits = np.array([[np.nan] * 4, [0, 1, 2, 3], [0, -np.nan, 2, 3]], np.float32)
     ids, weights = jax.jit(partial(mm.route, top_k=2))(logits)
-    assert np.isnan(weights[0]).all() and np.isfinite(weights[1]).all()
+    assert np.isnan(weights[::2]).all() and np.isfinite(weights[1]).all()
     assert ids[1].tolist() == [3, 2]
 
 
@@ -161,6 +161,47 @@ def test_gradient_matches_finite_differences_and_skips_the_choice_bias(score):
     want = [(theirs(logits + h) - theirs(logits - h)) / 2e-5 for h in step]
     np.testing.assert_allclose(by_logits, want, atol=1e-6)
     assert not np.any(by_bias)
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "top_k", "options"),
+    [
+        (256, 8, {"renormalize": False, "scale": 2.3}),
+        (60, 10, {"choice_bias": normal(60) / 99, "num_groups": 3, "top_groups": 2}),
+        (256, 8, {"score": "sigmoid", "num_groups": 8, "top_groups": 4, "group_best": 3}),
+        (33, 1, {"score": "sqrt_softplus", "renormalize": False}),
+    ],
+)
+def test_a_token_has_the_same_bits_in_any_program(num_experts, top_k, options):
+    logits = 3 * normal(1001, num_experts)
+    route = partial(mm.route, top_k=top_k, **options)
+
+    def loss(logits):
+        return jnp.sum(route(logits)[1] ** 2), route(logits)
+
+    programs = {
+        "no jit": lambda: route(logits[:7]),
+        "one by one": lambda: jax.jit(partial(jax.lax.map, route))(logits),
+        "vmap over columns": lambda: jax.jit(jax.vmap(route, 1))(logits[:37].T),
+        "constants": jax.jit(lambda: route(logits[:16])),
+        "grad": lambda: jax.jit(jax.grad(loss, has_aux=True))(logits[:129])[1],
+    }
+    want = jax.tree.map(np.asarray, jax.jit(route)(logits))
+    for name, program in programs.items():
+        for got, whole in zip(program(), want, strict=True):
+            np.testing.assert_array_equal(got, whole[: len(got)], name)
+
+
+def test_the_weights_have_forward_and_second_derivatives():
+    def weights(logits):
+        return mm.route(logits, 3, renormalize=False)[1]
+
+    def plain(logits):
+        return jax.lax.top_k(jax.nn.softmax(logits), 3)[0]
+
+    for derivative in (jax.jacfwd, jax.hessian):
+        got, want = (jax.jit(derivative(f))(normal(20)) for f in (weights, plain))
+        np.testing.assert_allclose(got, want, atol=1e-6)
 
 
 def test_with_one_choice_a_gradient_needs_renormalize():

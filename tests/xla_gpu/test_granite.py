@@ -66,8 +66,8 @@ def test_each_layer_is_one_call_on_the_experts_as_they_lie(granite, step, format
         lowered = granite._decode.lower(model, cache, jax.ShapeDtypeStruct((1,), jnp.int32), 64)
     program = Program(lowered.compile())
 
-    # A layer's two dense matrices and its experts, and for a new token the embedding.
-    assert program.kernel_calls == 3 * LAYERS + (step == "decode")
+    # A layer's two dense matrices, its router and its experts, and for a new token the embedding.
+    assert program.kernel_calls == 4 * LAYERS + (step == "decode")
     assert not program.host_waits
     assert program.collectives == ["all-reduce"] * (ranks > 1)
     written = program.arrays_written(at_least=INTERMEDIATE * HIDDEN)

@@ -1,12 +1,14 @@
 """The RMS norms that some models put inside their MoE block."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.nn.initializers import ones
+from jax.typing import DTypeLike
 
 from jax_megamoe.layers.base import frozen, is_number, optional
 from jax_megamoe.layers.moe.part import Part
 from jax_megamoe.layers.state import Arrays, Weight
+from jax_megamoe.runtime.repeatable import in_float32, ordered_sum, rounded, scaled
 
 NORMS = ("router", "routed_input", "routed_output", "shared_input", "shared_output", "output")
 
@@ -27,11 +29,15 @@ class Norms(Part):
         places = (place for place in NORMS if place in self.norms and place != "router")
         return [Weight(f"{place}_norm", (self.hidden,), self.param_dtype, ones) for place in places]
 
-    def normed(self, arrays: Arrays, place: str, x: Array) -> Array:
-        """`x` through the norm at `place`, in float32, or unchanged if the block has none there."""
+    def normed(self, arrays: Arrays, place: str, x: Array, dtype: DTypeLike | None = None) -> Array:
+        """`x` through the norm at `place`, or unchanged if the block has none there.
+
+        The norm works in float32. Its result has `dtype`, or else that of `x`.
+        """
         if place not in self.norms:
             return x
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + self.norm_eps)
-        scale = arrays[f"{place}_norm"].astype(jnp.float32)
-        return (wide * lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
+        wide = in_float32(x)
+        mean_square = scaled(ordered_sum(wide * wide), 1 / self.hidden)
+        # Not rsqrt, which XLA:CPU approximates with other instructions for each width of vector.
+        wide = scaled(wide, 1 / rounded(jnp.sqrt(mean_square + self.norm_eps)))
+        return rounded(scaled(wide, arrays[f"{place}_norm"]).astype(dtype or x.dtype))

@@ -2,10 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from jax_megamoe.dense.projection import project
 from jax_megamoe.layers.base import frozen, optional
 from jax_megamoe.layers.moe.part import Part
 from jax_megamoe.layers.state import Arrays, Weight
+from jax_megamoe.runtime.repeatable import rounded
 
 
 @frozen
@@ -37,10 +40,23 @@ class Projections(Part):
         return weights
 
 
-def projected(arrays: Arrays, name: str, x: Array) -> Array:
-    """`x` times the matrix of that name, plus its bias, as far as the block has them."""
-    if name in arrays:
-        x = jnp.matmul(x, arrays[name].astype(x.dtype), precision=lax.Precision.HIGHEST)
+def projected(
+    arrays: Arrays,
+    name: str,
+    x: Array,
+    implementation: str | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`x` times the matrix of that name, plus its bias, as far as the block has them.
+
+    Both are taken in `dtype`, or else in that of `x`.
+    """
+    dtype = jnp.dtype(dtype or x.dtype)
+    if (matrix := arrays.get(name)) is not None:
+        # A float32 product takes a narrower matrix as it is.
+        matrix = matrix if dtype == jnp.float32 else matrix.astype(dtype)
+        x = project(x, matrix, dtype, implementation)
     if (bias := arrays.get(f"{name}_bias")) is not None:
-        x += lax.broadcast_to_rank(bias.astype(x.dtype), x.ndim)
+        bias = rounded(rounded(bias).astype(dtype))
+        x = rounded(rounded(x) + lax.broadcast_to_rank(bias, x.ndim))
     return x

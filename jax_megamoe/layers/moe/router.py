@@ -14,6 +14,7 @@ from jax_megamoe.layers.moe.projections import projected
 from jax_megamoe.layers.state import Arrays, Initializer, Weight
 from jax_megamoe.moe import routing
 from jax_megamoe.runtime.arguments import as_array, saturated
+from jax_megamoe.runtime.repeatable import in_float32, ordered_sum, rounded, scaled
 
 
 class Tokens(NamedTuple):
@@ -135,56 +136,66 @@ class Router(Norms):
         return Tokens(x, token_ids, mask, topk_ids)
 
     def route(self, arrays: Arrays, x: Array, tokens: Tokens) -> tuple[Routing, Array]:
-        """The routing of `x`, which is in float32, and the joint weights `[..., num_joint]`."""
-        all_logits = projected(arrays, "router", self.normed(arrays, "router", x))
+        """The routing of `x`, and the joint weights `[..., num_joint]`."""
+        if "router" in self.norms:
+            x = self.normed(arrays, "router", x, jnp.float32)
+        all_logits = self.logits(arrays, "router", x)
         if self.logit_scale != 1:
-            all_logits *= jnp.float32(self.logit_scale)
+            all_logits = scaled(all_logits, self.logit_scale)
         if cap := self.logit_cap:
-            all_logits = cap * jnp.tanh(all_logits / cap)
+            all_logits = scaled(jnp.tanh(scaled(all_logits, 1 / cap)), cap)
         logits = all_logits[..., : self.num_choices]
         ids, weights = self._choose(arrays, logits, tokens)
         if self.num_joint:
             taken = jnp.concatenate([ids, self.num_choices + every_id(self.num_joint, x)], -1)
-            weights = routing.weigh(all_logits, taken, **self._scoring())
+            weights = self._weigh(all_logits, taken)
         if self.use_global_scale:
-            weights *= arrays["global_scale"].astype(jnp.float32)[0]
+            weights = scaled(weights, arrays["global_scale"])
         weights, joint_weights = weights[..., : self.top_k], weights[..., self.top_k :]
         if self.use_expert_scale:
-            scales = lax.broadcast_to_rank(arrays["expert_scale"].astype(jnp.float32), logits.ndim)
-            weights *= jnp.take_along_axis(jnp.zeros_like(logits) + scales, ids, axis=-1)
+            scales = lax.broadcast_to_rank(in_float32(arrays["expert_scale"]), logits.ndim)
+            weights = scaled(weights, jnp.take_along_axis(jnp.zeros_like(logits) + scales, ids, -1))
         real = tokens.unless_padding
         return Routing(real(ids, -1), real(weights), real(logits)), joint_weights
+
+    def logits(self, arrays: Arrays, name: str, x: Array) -> Array:
+        """`x` through the router of that name, in float32."""
+        return projected(arrays, name, x, self.implementation, jnp.float32)
 
     def add_identity_experts(self, y: Array, x: Array, chosen: Routing) -> Array:
         """`y` plus their share of `x`. `mega_moe` skips their ids."""
         if not self.identity_experts:
             return y
         weights = jnp.where(chosen.topk_ids >= self.num_experts, chosen.topk_weights, 0)
-        return y + (x.astype(jnp.float32) * weights.sum(axis=-1, keepdims=True)).astype(y.dtype)
+        share = scaled(x, ordered_sum(weights))
+        return rounded(y + rounded(share.astype(y.dtype)))
 
     def _choose(self, arrays: Arrays, logits: Array, tokens: Tokens) -> tuple[Array, Array]:
         if tokens.token_ids is not None:
             rows = arrays["hash_table"].at[tokens.token_ids]
             ids = rows.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-            return ids, routing.weigh(logits, ids, **self._scoring())
+            return ids, self._weigh(logits, ids)
         if self.sparsemixer_eps is not None:
             eps = self.sparsemixer_eps
             ids, weights = routing.sparsemixer(logits, self.top_k, eps, tokens.topk_ids)
-            return ids, weights * jnp.float32(self.scale)
+            return ids, scaled(weights, self.scale)
         return routing.route(
             logits,
             self.top_k,
+            score=self.score,
+            renormalize=self.renormalize,
+            scale=self.scale,
             choice_bias=arrays.get("choice_bias"),
             num_groups=self.num_groups,
             top_groups=self.top_groups,
             group_best=self.group_best,
             choose_by=self.choose_by,
             topk_ids=tokens.topk_ids,
-            **self._scoring(),
         )
 
-    def _scoring(self) -> dict[str, Any]:
-        return dict(score=self.score, renormalize=self.renormalize, scale=self.scale)
+    def _weigh(self, logits: Array, ids: Array) -> Array:
+        logits = routing.as_logits(logits, self.score)
+        return routing.weigh(logits, ids, self.score, self.renormalize, self.scale)
 
 
 def every_id(count: int, x: Array) -> Array:
