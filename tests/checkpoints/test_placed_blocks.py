@@ -29,8 +29,8 @@ def contents(folder):
 
 
 def test_a_placed_stack_writes_the_files_that_it_wrote_before(source, tmp_path):
-    mesh = make_mesh("cpu", (2,), ("ep",))
-    block = with_trained_adapters(MoE.from_pretrained(source, range(2), lora_rank=2, mesh=mesh))
+    run = {"mesh": make_mesh("cpu", (2,), ("ep",)), "exchange": ("all_to_all",)}
+    block = with_trained_adapters(MoE.from_pretrained(source, range(2), lora_rank=2, **run))
     for name in ("before", "after"):
         block.save_pretrained(tmp_path / name / "model", source, range(2))
         block.save_adapters(tmp_path / name / "adapters", source, range(2))

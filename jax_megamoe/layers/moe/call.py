@@ -70,12 +70,22 @@ def _on_mesh(config: MoEConfig, arrays: Arrays, arguments: Any, tokens: Tokens, 
         return _on_rank(config, (), arrays, arguments, tokens, layer)
     data_axes = [a for a in mesh.axis_names if a not in config.axes + config.splits["tensor_axis"]]
     by_token = token_axes(tokens.x, mesh, (*data_axes, *config.axes))
-    unsplit = tuple(axis for axis in config.axes if not any(axis in axes for axes in by_token))
-    if unsplit == config.axes and config.workspace is None:
-        unsplit = ()  # every rank has every token, so one psum is all the communication needed
+    unsplit = _axes_to_share_out(config, tokens.x, sum(by_token, ()))
     state = {key: spec for w in config.weights_in(arrays) for key, spec in w.specs.items()}
     operands, specs = (arrays, arguments, tokens, layer), (state, P(), P(*by_token), P())
     return run_on_ranks(partial(_on_rank, config, unsplit), mesh, operands, specs, P(*by_token))
+
+
+def _axes_to_share_out(config: MoEConfig, x: Array, split: Axes) -> Axes:
+    """Of the experts' axes along which ranks have the same tokens, those that each take a share.
+
+    Along the others one `psum` is all the communication needed. That is less where no token has to
+    travel at all, and where a share would be mostly padding. A workspace always needs shares.
+    """
+    same = tuple(axis for axis in config.axes if axis not in split)
+    if same != config.axes and x.size // config.hidden >= config.num_ranks(split + same):
+        return same
+    return tuple(axis for axis in same if axis in getattr(config.workspace, "axes", ()))
 
 
 def _on_rank(

@@ -1,8 +1,9 @@
 """The routed experts, of which each token takes those that the router chose, and their adapters."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,10 @@ from jax_megamoe.layers.moe.part import Rank, at_layer
 from jax_megamoe.layers.moe.projections import Projections
 from jax_megamoe.layers.moe.router import Routing
 from jax_megamoe.layers.state import Weight
+from jax_megamoe.moe.exchange import checked_exchange
 from jax_megamoe.moe.experts import MATRICES, is_stacked
 from jax_megamoe.moe.lora import LoRA
+from jax_megamoe.moe.operands import ExchangeName
 from jax_megamoe.runtime.axes import Axes
 
 
@@ -28,6 +31,7 @@ class RoutedExperts(AnyExperts, Projections):
     lora_rank: int = optional(0, on=1)  # Of the adapters; 0 for none.
     lora_alpha: float | None = None  # Scales their update by `alpha / rank`. None is the rank.
     lora_matrices: tuple[str, ...] | None = optional(None, on=MATRICES)  # To adapt. None is all.
+    exchange: ExchangeName = None  # How tokens reach their experts' ranks, as in `mega_moe`.
 
     @property
     def adapted(self) -> tuple[str, ...]:
@@ -41,6 +45,7 @@ class RoutedExperts(AnyExperts, Projections):
 
     def check(self) -> None:
         super().check()
+        checked_exchange(self.exchange, self.axes)
         self.check_split("num_experts", "axis_name")
         self.check_widths("", "intermediate", "latent" if self.latent else "hidden")
         self.check_sizes("lora_rank")
@@ -51,6 +56,9 @@ class RoutedExperts(AnyExperts, Projections):
         if (chosen := self.lora_matrices) is not None:
             fits = isinstance(chosen, tuple) and chosen and set(chosen) == set(self.adapted)
             self.require(fits, "lora_matrices", f"None, or a tuple from {self.matrices} {beside}")
+
+    def on_one_rank(self) -> Self:
+        return replace(super().on_one_rank(), exchange=None)
 
     def routed_weights(self) -> list[Weight]:
         shape = self.num_experts, self.intermediate, self.routed_features
@@ -104,6 +112,7 @@ class RoutedExperts(AnyExperts, Projections):
             lora=self.lora_of(rank.arrays),
             axis_name=self.split,
             workspace=self.workspace,
+            exchange=self.exchange,
             placement=rank.arrays.get("placement"),
         )
         if not rank.unsplit:
