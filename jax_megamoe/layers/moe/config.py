@@ -18,6 +18,7 @@ from jax_megamoe.layers.moe.projections import Projections, projected
 from jax_megamoe.layers.moe.router import Router, Routing, Tokens
 from jax_megamoe.layers.moe.shared import SharedExperts
 from jax_megamoe.layers.state import Arrays, Unbox, Weight
+from jax_megamoe.runtime.repeatable import rounded
 
 
 @frozen
@@ -53,13 +54,13 @@ class MoEConfig(SharedExperts, Places, Projections, Router, Norms):
     def forward(self, rank: Rank, tokens: Tokens) -> tuple[Array, Routing]:
         """The pass on one rank. A norm or a projection that is absent leaves its input as it is."""
         arrays, together = rank.arrays, self._shared_in_one_call()
-        norm, project = partial(self.normed, arrays), partial(projected, arrays)
+        norm = partial(self.normed, arrays)
+        project = partial(projected, arrays, implementation=self.implementation)
         # Not zeros, where an activation may have no finite slope. Shared experts see these tokens.
         x = tokens.unless_padding(tokens.x, 1)
 
-        wide = x.astype(jnp.float32)
-        routing, joint_weights = self.route(arrays, wide, tokens)
-        shared_weights = self.weigh_shared(arrays, wide, joint_weights)
+        routing, joint_weights = self.route(arrays, x, tokens)
+        shared_weights = self.weigh_shared(arrays, x, joint_weights)
 
         x = x.astype(self.dtype or (x.dtype if self.quantize else jnp.result_type(x, arrays["up"])))
         shared = self.ready(experts_of(arrays, "shared_"), x, rank.layer), shared_weights
@@ -68,7 +69,8 @@ class MoEConfig(SharedExperts, Places, Projections, Router, Norms):
         y = self.add_identity_experts(y, rows, routing)
         y = norm("routed_output", project("from_latent", y))
         if self.shared_intermediate and not together:
-            y += norm("shared_output", self.run_shared(rank, norm("shared_input", x), *shared))
+            of_shared = self.run_shared(rank, norm("shared_input", x), *shared)
+            y = rounded(y + norm("shared_output", of_shared))
         return tokens.unless_padding(norm("output", project("output", y))), routing
 
     def _shared_in_one_call(self) -> bool:

@@ -22,6 +22,7 @@ from jax_megamoe.moe.experts import MATRICES, is_stacked
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import ExchangeName
 from jax_megamoe.runtime.axes import Axes
+from jax_megamoe.runtime.repeatable import ordered_sum, rounded, scaled
 
 
 @frozen
@@ -91,8 +92,9 @@ class RoutedExperts(AnyExperts, Projections):
         if not self.weigh_inputs:
             return self._run(rank, x, ids, weights, *shared)
         # Each slot becomes a token of its own.
-        slots = (x[..., None, :].astype(jnp.float32) * weights[..., None]).astype(x.dtype)
-        return self._run(rank, slots, ids[..., None], jnp.ones_like(weights[..., None])).sum(-2)
+        slots = scaled(x[..., None, :], weights[..., None]).astype(x.dtype)
+        y = self._run(rank, slots, ids[..., None], jnp.ones_like(weights[..., None]))
+        return rounded(ordered_sum(y, -2)[..., 0, :].astype(y.dtype))
 
     def _run(
         self, rank: Rank, x: Array, ids: Array, weights: Array, shared: Any = None, by: Any = None

@@ -9,10 +9,10 @@ from jax import Array
 from jax_megamoe.layers.base import frozen, is_number, optional
 from jax_megamoe.layers.moe.experts import AnyExperts
 from jax_megamoe.layers.moe.part import Rank
-from jax_megamoe.layers.moe.projections import projected
 from jax_megamoe.layers.moe.router import Router, every_id
 from jax_megamoe.layers.state import Arrays, Weight
 from jax_megamoe.moe.activations import Activation
+from jax_megamoe.runtime.repeatable import scaled
 
 
 @frozen
@@ -62,12 +62,12 @@ class SharedExperts(AnyExperts, Router):
         return self.expert_weights("shared_", shape, self.use_shared_bias)
 
     def weigh_shared(self, arrays: Arrays, x: Array, joint_weights: Array) -> Array | None:
-        """Their weights `[..., num_shared]`, for `x` in float32, or None if all are 1."""
+        """Their weights `[..., num_shared]`, or None if all are 1."""
         weights = joint_weights if self.num_joint else None
         if self.shared_weighting == "sigmoid":
-            weights = jax.nn.sigmoid(projected(arrays, "shared_router", x))
+            weights = jax.nn.sigmoid(self.logits(arrays, "shared_router", x))
         if self.shared_intermediate and self.shared_scale != 1:
-            return self._or_ones(weights, x) * jnp.float32(self.shared_scale)
+            return scaled(self._or_ones(weights, x), self.shared_scale)
         return weights
 
     def run_shared(self, rank: Rank, x: Array, experts: Any, weights: Array | None) -> Array:
