@@ -88,13 +88,13 @@ def route(
     bias = None if choice_bias is None else _as_choice_bias(choice_bias, logits)
     if topk_ids is None:
         groups = num_groups, top_groups or num_groups, group_best
-        topk_ids = _choose(lax.stop_gradient(logits), bias, top_k, score, choose_by, *groups)
+        ids = _choose(lax.stop_gradient(logits), bias, top_k, score, choose_by, *groups)
     else:
-        topk_ids = recorded_ids(topk_ids, (*logits.shape[:-1], top_k), logits.shape[-1])
+        ids = recorded_ids(topk_ids, (*logits.shape[:-1], top_k), logits.shape[-1])
 
     if renormalize is None:
         logits, renormalize = constant(logits, ONE_CHOICE) if top_k == 1 else logits, True
-    return topk_ids, weigh(logits, topk_ids, score, bool(renormalize), scale)
+    return ids, weigh(logits, ids, score, bool(renormalize), scale)
 
 
 @partial(jax.jit, static_argnames=("score", "renormalize"), inline=True)
