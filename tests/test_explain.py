@@ -73,7 +73,7 @@ def test_a_program_without_our_ops():
 def test_the_composed_path_shows_why_and_its_products():
     text = mm.explain(mm.mega_moe, *shapes("int4"), activation=lambda gate, up: gate * up)
     assert facts(text, "path") == ["composed"]
-    assert '"cpu", fused: it fuses no adapters, and no activation but' in text
+    assert '"cpu", fused: it fuses no activation but' in text
     assert "\n  grouped product of bfloat16[128, 256] and int4[8, 128, 256], for mega_moe\n" in text
     assert set(facts(text, "runs on")) == {'"cpu"'}
 

@@ -13,6 +13,7 @@ inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxSharedExperts = 8;
 inline constexpr int kMaxTokens = 1 << 24;
+inline constexpr int kRankMultiple = 8;
 
 struct MoeShape {
   int num_tokens, hidden, top_k;
@@ -30,22 +31,46 @@ struct Arithmetic {
   constexpr Dtype results() const { return is_wide_float(rows) ? rows : Dtype::kBf16; }
 };
 
+// Adds `adapter_scale * (rows @ a.T) @ b.T` to a projection, before its bias. The rows' values,
+// both factors and `rows @ a.T` are each rounded to `backward_dtype`. Sums are in float32.
+struct Adapter {
+  const void* a;           // [matrices, rank, depth]
+  const void* b;           // [matrices, columns, rank]
+  Dtype a_dtype, b_dtype;  // f16, bf16 or f32
+  int rank;                // A multiple of kRankMultiple, and 0 where there is no adapter.
+  bool has_layers;         // Otherwise it has a matrix for each expert, which serves every layer.
+};
+
 // One matrix of every expert of every layer.
 struct Projection : Weights {
   const float* bias;  // [matrices, columns], or null
+  Adapter adapter;    // Shared experts have none.
 };
 
-// Gate and up have scales of the same dtype and shape.
+// Where the activation's inputs are written for the backward pass, before any clamp.
+struct Kept {
+  // [all ranks' tokens, slots of a token]: each slot's row. One outside the capacity is not kept,
+  // nor is a slot that is skipped. Null if nothing is kept.
+  const int32_t* rows;
+  void *gate, *up;  // [capacity, intermediate] of `backward_dtype`
+  int capacity;
+  int num_tokens;  // Of `rows`. A kernel checks it, with `require_kept_rows`.
+};
+
+// Gate and up have scales of the same dtype and shape. Without a gate, `gate` is all zeros.
 struct ExpertStack {
   Projection gate, up, down;
   int num_layers, num_experts, intermediate;
+  Kept kept;
 };
 
 // The formulas are in jax_megamoe/moe/activations.py.
 struct Activation {
-  enum Kind : int32_t { kSwiGlu, kGeGlu, kSiTu } kind;
+  enum Kind : int32_t { kSwiGlu, kGeGlu, kSiTu, kRelu2 } kind;
   float limit, alpha, up_offset;  // SwiGLU. The limit is infinite where there is none.
   float gate_beta, up_beta;       // SiTU
+
+  constexpr bool is_gated() const { return kind != kRelu2; }
 };
 
 struct MoeProblem {
@@ -63,12 +88,27 @@ struct MoeProblem {
   Activation activation;
   void* y;  // [tokens, hidden]
   Dtype y_dtype;
+  // Only with adapters or kept rows: the rows' dtype if that is a float, else f16, bf16 or f32.
+  Dtype backward_dtype;
+  float adapter_scale;
+
+  constexpr bool has_adapters() const {
+    return routed.gate.adapter.rank || routed.up.adapter.rank || routed.down.adapter.rank;
+  }
+
+  // The shared experts' rows are kept exactly if the routed ones' are.
+  constexpr bool keeps() const { return routed.kept.capacity > 0; }
+
+  // The routed experts see the tokens of all ranks of a workspace, and the shared ones their own.
+  void require_kept_rows(int num_ranks) const {
+    const int64_t tokens = int64_t{num_ranks} * shape.num_tokens;
+    require(!keeps() || routed.kept.num_tokens == tokens, "kept.rows must have ", tokens,
+            " rows, one for each token of all ranks, got ", routed.kept.num_tokens);
+  }
 
   template <class Predicate>
   bool all_weights(Predicate holds) const {
-    const auto of = [&](const ExpertStack& stack) {
-      return holds(stack.gate) && holds(stack.down);
-    };
+    const auto of = [&](const ExpertStack& stack) { return holds(stack.up) && holds(stack.down); };
     return of(routed) && (shape.num_shared == 0 || of(shared));
   }
 

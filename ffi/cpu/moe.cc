@@ -197,6 +197,10 @@ class Chunk {
 }  // namespace
 
 int64_t scratch_bytes(const MoeProblem& problem) {
+  require(problem.activation.is_gated(), "it takes no experts without a gate");
+  require(!problem.has_adapters(), "it fuses no adapters");
+  require(!problem.keeps(), "it does not keep gate and up");
+  problem.require_kept_rows(1);
   kPortable.product_for(problem.arithmetic.weights, problem.arithmetic.rows);
   const auto is_not_nvfp4 = [](const Weights& weights) { return !weights.outer_scales; };
   require(problem.arithmetic.rows != Dtype::kS8 || problem.all_weights(is_not_nvfp4),

@@ -70,7 +70,8 @@ class ReLU2:
 
 Activation = Callable[..., jax.Array]
 
-FUSED = (SwiGLU, GeGLU, SiTU)
+GATED = (SwiGLU, GeGLU, SiTU)
+FUSED = (*GATED, ReLU2)
 """Those that the fused kernels compute. A subclass may compute anything, so it is not one."""
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jax_megamoe.moe.activations import FUSED, Activation, ReLU2
+from jax_megamoe.moe.activations import GATED, Activation, ReLU2
 
 # What the names of such primitives start with.
 _ALONG_AN_AXIS = ("reduce_sum", "reduce_prod", "reduce_m", "argm", "cum", "sort", "top_k", "dot_")
@@ -41,7 +41,7 @@ def as_static(
         raise TypeError(
             f"activation must be SwiGLU(), GeGLU(), SiTU() or a function, got {activation!r}"
         )
-    if type(activation) in (FUSED if is_gated else (ReLU2,)):
+    if type(activation) in (GATED if is_gated else (ReLU2,)):
         return activation, None
 
     inputs = [jax.ShapeDtypeStruct((1, width), jnp.float32)] * (1 + is_gated)

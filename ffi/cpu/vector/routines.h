@@ -59,6 +59,8 @@ MEGAMOE_INLINE Floats activated(const Activation& activation, Floats gate, Float
     case Activation::kSiTu:
       return soft_clip(gate, activation.gate_beta) * sigmoid(gate) *
              soft_clip(up, activation.up_beta);
+    case Activation::kRelu2:
+      break;
   }
   no_case_for("activation", activation.kind);
 }

@@ -164,6 +164,9 @@ Variants all_variants() {
 }
 
 Variants variants_for(const MoeProblem& problem) {
+  require(problem.activation.is_gated(), "it takes no experts without a gate");
+  require(!problem.has_adapters(), "it fuses no adapters");
+  require(!problem.keeps(), "it does not keep gate and up");
   Variants variants = all_variants();
   std::erase_if(variants,
                 [&](const Variant* variant) { return !variant->takes(problem.arithmetic); });
