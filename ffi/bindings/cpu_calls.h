@@ -35,25 +35,21 @@ inline cpu::MatmulProblem read_cpu_matmul(Call& call) {
   return problem;
 }
 
-// A grouped product, whose rows may also gain `update_scale` times `low` times their factor.
 inline cpu::MatmulProblem read_updated_dot(Call& call) {
-  const Buffer *low = call.find_operand("low"), *factors = call.find_operand("factors");
   const RaggedDot dot = read_ragged_dot(call);
+  require(!dot.lhs.indices, "it gathers no rows");
+  require(!dot.second_lhs.values, "it adds no second product");
+  require(!dot.through.up, "it has no activation's gradient");
   cpu::require_widths(dot.rhs.columns, dot.rhs.depth);
   const Weights rhs = dot.transpose_rhs ? dot.rhs : cpu::transposed(dot.rhs);
   const cpu::Output y = {dot.out, dot.out_dtype, dot.out_width()};
   cpu::MatmulProblem problem = {{{dot.lhs}, rhs}, dot.groups, y, dot.layer, dot.num_layers};
-  if (!low && !factors) return problem;
+  if (dot.update.low.width == 0) return problem;
 
-  require(low && factors && is_wide_float(low->dtype) && factors->dtype == low->dtype,
-          "it needs low and factors of one float dtype");
-  const int rank = low->extent(1, 2);
-  cpu::require_widths(y.width, rank);
-  const void* values = low->as<const void>(low->dtype, {dot.groups.num_rows, rank});
-  cpu::Input x = {{values, low->dtype, nullptr, rank}};
-  x.scale = call.attribute<float>("update_scale");
-  const Weights w = read_weights(call, "factors", {dot.groups.count}, y.width, rank, false);
-  if (rank > 0) problem.update = cpu::Factors{x, w};
+  cpu::require_widths(y.width, dot.update.low.width);
+  cpu::Input x = {dot.update.low};
+  x.scale = dot.update.scale;
+  problem.update = cpu::Factors{x, dot.update.factors};
   return problem;
 }
 

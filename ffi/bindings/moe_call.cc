@@ -115,21 +115,6 @@ void read_training(MoeProblem& problem, Call& call) {
                                   shape.num_tokens, shape.num_shared);
 }
 
-Activation read_activation(const Call& call) {
-  const auto name = call.attribute<std::string_view>("activation");
-  const auto field = [&](const char* field) { return call.attribute<float>(field); };
-  if (name == "SwiGLU") {
-    return {Activation::kSwiGlu, field("limit"), field("alpha"), field("up_offset")};
-  }
-  if (name == "SiTU") {
-    return {
-        .kind = Activation::kSiTu, .gate_beta = field("gate_beta"), .up_beta = field("up_beta")};
-  }
-  if (name == "GeGLU") return {Activation::kGeGlu};
-  if (name == "ReLU2") return {Activation::kRelu2};
-  throw std::invalid_argument(concat("it has no activation ", name));
-}
-
 void read_tokens(MoeProblem& problem, Call& call) {
   const Buffer &x = call.operand("x"), &ids = call.operand("topk_ids"), &y = call.result("y");
   MoeShape& shape = problem.shape;
@@ -152,6 +137,21 @@ void read_tokens(MoeProblem& problem, Call& call) {
 }
 
 }  // namespace
+
+Activation read_activation(const Call& call) {
+  const auto name = call.attribute<std::string_view>("activation");
+  const auto field = [&](const char* field) { return call.attribute<float>(field); };
+  if (name == "SwiGLU") {
+    return {Activation::kSwiGlu, field("limit"), field("alpha"), field("up_offset")};
+  }
+  if (name == "SiTU") {
+    return {
+        .kind = Activation::kSiTu, .gate_beta = field("gate_beta"), .up_beta = field("up_beta")};
+  }
+  if (name == "GeGLU") return {Activation::kGeGlu};
+  if (name == "ReLU2") return {Activation::kRelu2};
+  throw std::invalid_argument(concat("it has no activation ", name));
+}
 
 MoeProblem read_moe_call(Call& call) {
   MoeProblem problem = {};

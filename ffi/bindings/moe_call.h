@@ -10,4 +10,7 @@ namespace megamoe {
 // that it has the format, and enough scratch.
 MoeProblem read_moe_call(Call& call);
 
+// From the attributes that `activation_attributes` gives.
+Activation read_activation(const Call& call);
+
 }  // namespace megamoe

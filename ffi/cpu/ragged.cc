@@ -75,6 +75,7 @@ void multiply(const RaggedOuter& problem, const InstructionSet& isa, OuterTile t
 }  // namespace
 
 int64_t scratch_bytes(const RaggedOuter& problem) {
+  require(!problem.lhs.indices && !problem.rhs.indices, "it gathers no rows");
   require_widths(problem.lhs.width, problem.rhs.width);
   return 0;
 }

@@ -75,6 +75,12 @@ FUSED = (*GATED, ReLU2)
 """Those that the fused kernels compute. A subclass may compute anything, so it is not one."""
 
 
+def activation_attributes(activation: Activation) -> dict[str, float | str]:
+    """Of one in `FUSED`, for a kernel's call. A limit of `None` is an infinite one."""
+    fields = {name: math.inf if v is None else v for name, v in vars(activation).items()}
+    return fields | {"activation": type(activation).__name__}
+
+
 def _check_number(activation: Activation, field: str, positive: bool = False) -> None:
     """Stores the field as a Python float, which never changes the dtype of an array."""
     value, name = getattr(activation, field), f"{type(activation).__name__}'s {field}"

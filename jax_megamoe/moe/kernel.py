@@ -1,14 +1,13 @@
 """The call that ffi/bindings/moe_call.cc reads, and the choice of its variant."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jax_megamoe.moe.activations import FUSED
+from jax_megamoe.moe.activations import FUSED, activation_attributes
 from jax_megamoe.moe.experts import BIASES, MATRICES, Experts, matrices_of
 from jax_megamoe.moe.operands import Operands, Options
 from jax_megamoe.quant import QArray
@@ -63,11 +62,7 @@ def moe_call(
     if timeline_events:
         shape = native.load(implementation).timeline_shape(timeline_events)
         results["timeline"] = jax.ShapeDtypeStruct(shape, "int32")
-    # A limit of `None` is an infinite one.
-    fields = vars(options.activation).items()
-    attributes: dict[str, Any] = {name: math.inf if v is None else v for name, v in fields}
-    attributes |= {
-        "activation": type(options.activation).__name__,
+    attributes: dict[str, Any] = activation_attributes(options.activation) | {
         "rows": options.arithmetic.rows.name,
         "depth_first": int(options.arithmetic.layout == "in_out"),
         "spread": options.spread,  # No handler reads it, but the best variant depends on it.

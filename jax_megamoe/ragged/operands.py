@@ -22,6 +22,23 @@ class Product(enum.Enum):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Gathered:
+    """The rows `tokens[indices]`, which a kernel gathers as it loads them."""
+
+    tokens: Any  # [T, width]
+    indices: jax.Array  # int32 [M], all in bounds
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.indices.shape, self.tokens.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tokens.dtype
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Update:
     """A product of low rank, of one float dtype, which is scaled and added in float32.
 
@@ -35,17 +52,47 @@ class Update:
     main_dtype: np.dtype = dataclasses.field(metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Activated:
+    """What the forward pass had between an expert's projections.
+
+    Attributes:
+        inputs: `(gate, up)` or `(up,)`, each `[M, I]` in the dtype of the gradients.
+        weights: float32 `[M]`, the routing weights.
+        rows: What `as_rows` rounded the intermediate to.
+    """
+
+    inputs: tuple[jax.Array, ...]
+    weights: jax.Array
+    activation: Any  # A pytree that can be called with the inputs
+    rows: np.dtype = dataclasses.field(metadata={"static": True})
+    wants_intermediate: bool = dataclasses.field(metadata={"static": True})
+
+
+class Gradients(NamedTuple):
+    """Of the arrays in `Activated`. All are zero past the last group."""
+
+    inputs: tuple[Any, ...]
+    weights: Any
+    intermediate: Any  # No gradient: the rounded intermediate times its weight, if it is wanted.
+
+
 class Operands(NamedTuple):
     """Float weights have the dtype of lhs, unless that is float32. So has an outer product's rhs.
 
     Only a quantised rhs meets a quantised lhs, which is in (1, 128) blocks with float32 scales.
+    The rows of either product may be `Gathered`. Such a product is never differentiated, nor is
+    one with any of the last three operands.
     """
 
     lhs: Any
     rhs: Any
     group_sizes: jax.Array  # int32 [G]
     layer: jax.Array | None = None  # int32 [], for weights that lead with an axis of layers
-    update: Update | None = None  # Never differentiated
+    update: Update | None = None
+    second: tuple[jax.Array, Any] | None = None  # The lhs and rhs of a product to add in float32
+    activated: Activated | None = None  # With it, the result is `Gradients`.
 
     def result_shape(self, product: Product) -> tuple[int, ...]:
         (num_rows, depth), rhs = self.lhs.shape, self.rhs.shape

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.quant.qtypes import widened
-from jax_megamoe.ragged import reference, xla
-from jax_megamoe.ragged.kernel import ragged_call
-from jax_megamoe.ragged.operands import Operands, Options, Product, Provider, Update
+from jax_megamoe.ragged import apart, reference, xla
+from jax_megamoe.ragged.kernel import ragged_call, result_of
+from jax_megamoe.ragged.operands import Gathered, Gradients, Operands, Options, Product, Provider
 from jax_megamoe.runtime import account, choice, kernel_call
 from jax_megamoe.runtime.arguments import check_countable, promoted, values
 from jax_megamoe.runtime.backends import NATIVE
@@ -30,58 +29,62 @@ def outer(operands: Operands, out_dtype: Any, provider: Provider) -> jax.Array:
     return _bind_checked(operands, Options(Product.OUTER, np.dtype(out_dtype), provider))
 
 
-def _bind_checked(operands: Operands, options: Options) -> jax.Array:
+def dot_through_activation(
+    operands: Operands, transpose_rhs: bool, provider: Provider
+) -> Gradients:
+    """Down's input gradient, taken on through `operands.activated`. It has the dtype of lhs."""
+    product = Product.DOT_TRANSPOSED if transpose_rhs else Product.DOT
+    return _bind_checked(operands, Options(product, operands.lhs.dtype, provider))
+
+
+def _bind_checked(operands: Operands, options: Options) -> Any:
     check_countable("rows, vmap axes included", operands.lhs.shape[0])
     if not options.provider.may_fall_back:
-        main = operands._replace(update=None)
+        main = apart.plain(operands) if apart.extras(operands) else operands
         kernel_call.check_supported(options.provider.implementation, ragged_call, main, options)
     return _bind(operands, options)
 
 
 def _title(operands: Operands, options: Options) -> str:
-    lhs, rhs = account.spelled(operands.lhs), account.spelled(operands.rhs)
+    lhs, rhs = map(account.spelled, operands[:2])
     when = " in the backward pass" if options.provider.is_backward else ""
     return f"grouped product of {lhs} and {rhs}, for {options.provider.op}{when}"
 
 
-def _result(operands: Operands, options: Options) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(operands.result_shape(options.product), options.out_dtype)
+def _result(operands: Operands, options: Options) -> Any:
+    rows = jax.ShapeDtypeStruct(operands.result_shape(options.product), options.out_dtype)
+    if not (activated := operands.activated):
+        return rows
+    dweights = jax.ShapeDtypeStruct(rows.shape[:1], jnp.float32)
+    intermediate = rows if activated.wants_intermediate else None
+    return Gradients((rows,) * len(activated.inputs), dweights, intermediate)
 
 
-def _lower(operands: Operands, options: Options, platform: str) -> jax.Array:
+def _lower(operands: Operands, options: Options, platform: str) -> Any:
     provider = options.provider
 
-    def attempt(implementation: str) -> jax.Array:
+    def attempt(implementation: str) -> Any:
         if implementation in NATIVE:
-            return ragged_call(implementation, operands, options).run()["y"]
+            return result_of(ragged_call(implementation, operands, options).run())
         if implementation == "xla":
             return xla.multiply(operands, options, platform)
         return reference.multiply(operands, options, platform)
 
     choose = functools.partial(choice.first_that_takes, attempt, provider.implementation, platform)
-    if operands.update is None:
+    if not (extras := apart.extras(operands)):
         warn_as = None if platform == "cpu" else provider.op
         return choose(may_fall_back=provider.may_fall_back, warn_as=warn_as)
     try:
-        return choose(among=NATIVE, path="with its adapter")
+        return choose(among=NATIVE, path="with " + " and ".join(extras))
     except choice.Refused:
-        return _with_update_apart(operands, operands.update, options)
+        return apart.multiply(operands, options, _bind)
 
 
-def _with_update_apart(operands: Operands, update: Update, options: Options) -> jax.Array:
-    """Only the CPU kernel adds it by itself."""
-    main = _bind(
-        operands._replace(update=None), dataclasses.replace(options, out_dtype=update.main_dtype)
-    )
-    parts = Operands(update.low, update.factors, operands.group_sizes)
-    low_rank = dot(parts, True, update.low.dtype, options.provider.lenient())
-    return (widened(main) + update.scale * widened(low_rank)).astype(options.out_dtype)
-
-
-def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array:
+def _batch(operands: Operands, batched: Operands, options: Options) -> Any:
     is_row = _marking_rows(operands)
     only_rows = jax.tree.leaves(batched) == jax.tree.leaves(is_row)
-    if options.product is Product.OUTER or not only_rows or operands.lhs.shape[0] == 0:
+    merges = options.product is not Product.OUTER and not isinstance(operands.lhs, Gathered)
+    if not merges or not only_rows or operands.activated or operands.lhs.shape[0] == 0:
         return one_call_each(lambda one: _bind(one, options), operands, batched)
     # With the mapped axis inside the rows', each group is that many times as long.
     size, num_rows, _ = operands.lhs.shape
@@ -96,8 +99,11 @@ def _batch(operands: Operands, batched: Operands, options: Options) -> jax.Array
 
 def _marking_rows(operands: Operands) -> Operands:
     marks = jax.tree.map(lambda leaf: False, operands)
-    update = marks.update and dataclasses.replace(marks.update, low=True)
-    return marks._replace(lhs=jax.tree.map(lambda leaf: True, operands.lhs), update=update)
+    return marks._replace(
+        lhs=jax.tree.map(lambda leaf: True, operands.lhs),
+        update=marks.update and dataclasses.replace(marks.update, low=True),
+        second=marks.second and (True, marks.second[1]),
+    )
 
 
 def _transpose(operands: Operands, wanted: Operands, dy: jax.Array, options: Options) -> Operands:

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/moe_problem.h"
 #include "sm90/ragged/kernel.h"
 
 namespace megamoe::ragged {
@@ -75,6 +74,10 @@ std::vector<const Variant*> all_variants() {
 }
 
 std::vector<const Variant*> variants_for(const RaggedDot& problem) {
+  require(!problem.lhs.indices, "it gathers no rows");
+  require(!problem.second_lhs.values, "it adds no second product");
+  require(!problem.update.low.values, "it adds no update");
+  require(!problem.through.up, "it has no activation's gradient");
   const Dtype rows = problem.lhs.dtype, codes = problem.rhs.dtype;
   const bool decodes = is_16_bit(rows) && Decodable::has(codes);
   const bool fp8 = rows == Dtype::kE4m3 && problem.rhs.is_block_fp8() && problem.transpose_rhs;
@@ -84,6 +87,7 @@ std::vector<const Variant*> variants_for(const RaggedDot& problem) {
 }
 
 std::vector<const Variant*> variants_for(const RaggedOuter& problem) {
+  require(!problem.lhs.indices && !problem.rhs.indices, "it gathers no rows");
   require(is_16_bit(problem.lhs.dtype), "it has no kernel for ", name_of(problem.lhs.dtype),
           " rows");
   return variants_for(as_dot(problem), true);
