@@ -37,6 +37,19 @@ def fp8_experts(*args, **kwargs):
     return to_numpy(float_experts(*args, **kwargs).quantize())
 
 
+def random_lora(experts, dtypes=(np.float32, np.float32), **ranks):
+    """Adapters of these ranks, such as `up=8`. Each adds about as much as its matrix does."""
+    rng = np.random.default_rng(list(ranks.values()))
+
+    def pair(name, rank):
+        inputs, outputs = (experts.hidden, experts.intermediate)[:: -1 if name == "down" else 1]
+        a = rng.standard_normal((experts.num_experts, rank, inputs)) / inputs**0.5
+        b = rng.standard_normal((experts.num_experts, outputs, rank)) / rank**0.5
+        return a.astype(dtypes[0]), b.astype(dtypes[1])
+
+    return mm.LoRA(**{name: pair(name, rank) for name, rank in ranks.items()}, scale=0.7)
+
+
 def to_numpy(tree):
     return jax.tree.map(np.array, tree)
 
@@ -54,6 +67,7 @@ class Case:
     shared: mm.Experts | None = None
     activation: object = dataclasses.field(default_factory=mm.SwiGLU)
     compute_dtype: object = None
+    lora: mm.LoRA | None = None
 
     @property
     def args(self):
@@ -62,8 +76,20 @@ class Case:
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
 
+    def with_lora(self, **options):
+        """As `random_lora`."""
+        return self.but(lora=random_lora(self.experts, **options))
+
+    def without_gate(self):
+        experts, shared = (
+            stack and dataclasses.replace(stack, gate=None, gate_bias=None)
+            for stack in (self.experts, self.shared)
+        )
+        return self.but(experts=experts, shared=shared, activation=mm.ReLU2())
+
     def run(self, implementation, **options):
-        own = {name: getattr(self, name) for name in ("activation", "shared", "compute_dtype")}
+        names = "activation", "shared", "compute_dtype", "lora"
+        own = {name: getattr(self, name) for name in names}
         return np.asarray(mm.mega_moe(*self.args, implementation=implementation, **own | options))
 
     def oracle(self, **options):

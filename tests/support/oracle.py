@@ -78,6 +78,8 @@ def _sigmoid(v):
 def activate(activation, gate, up):
     """Reads only the class name and the fields of one of the package's activations."""
     match type(activation).__name__:
+        case "ReLU2":
+            return np.maximum(up, 0) ** 2
         case "GeGLU":
             inner = np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)
             return 0.5 * gate * (1 + np.tanh(inner)) * up
@@ -158,36 +160,41 @@ def rows_of(x, experts, compute_dtype):
     """The name of the rows' dtype."""
     if compute_dtype is not None:
         return np.dtype(compute_dtype).name
-    tokens, gate = _dtype_of_tokens(x), experts.gate
-    if not hasattr(gate, "qvalue"):
-        return tokens if gate.dtype.name == tokens else "float32"
-    sizes = zip(gate.block_shape[-2:], gate.shape[-2:], strict=True)
+    tokens, up = _dtype_of_tokens(x), experts.up
+    if not hasattr(up, "qvalue"):
+        return tokens if up.dtype.name == tokens else "float32"
+    sizes = zip(up.block_shape[-2:], up.shape[-2:], strict=True)
     in_blocks = all(extent == 128 or extent >= length for extent, length in sizes)
-    return "float8_e4m3fn" if gate.dtype.name == "float8_e4m3fn" and in_blocks else tokens
+    return "float8_e4m3fn" if up.dtype.name == "float8_e4m3fn" and in_blocks else tokens
 
 
 class _Pass:
     """One expert on its rows. Derivatives take every rounding as the identity."""
 
-    def __init__(self, layer, experts, e, tokens):
-        self.experts, self.e, self.arithmetic = experts, e, layer.arithmetic
+    def __init__(self, layer, experts, e, tokens, lora=None):
+        self.experts, self.e, self.lora, self.arithmetic = experts, e, lora, layer.arithmetic
+        # Only the matrices are multiplied in FP8, where Hopper's sums are short.
+        in_float32 = self.arithmetic._replace(accumulator=min(self.arithmetic.accumulator, 2**-18))
+        self.times = functools.partial(product, arithmetic=in_float32)
         self.activation = functools.partial(activate, layer.activation)
         rows = rows_of(layer.x, experts, layer.compute_dtype)
         self.roundings = roundings = ROUNDINGS[rows]
-        self.matrices = {name: self._matrix(name, rows) for name in ("gate", "up", "down")}
+        self.backward_dtype = rows if rows in _ROUNDOFFS else _dtype_of_tokens(layer.x)
+        names = ("up", "down") if experts.gate is None else ("gate", "up", "down")
+        self.matrices = {name: self._matrix(name, rows) for name in names}
         self.rows = roundings.rows(tokens, self.arithmetic)
-        self.gate, self.up = self._project(self.rows, "gate"), self._project(self.rows, "up")
+        self.up = self._project(self.rows, "up")
+        self.gate = self.up if experts.gate is None else self._project(self.rows, "gate")
         activated = self._of_gate_and_up(self.activation, abs(self.gate.value * self.up.value))
         self.intermediate = roundings.rows(activated, self.arithmetic)
         self.result = roundings.slots(self._project(self.intermediate, "down"), self.arithmetic)
-        self.has_codes = hasattr(experts.gate, "qvalue") or rows == "float8_e4m3fn"
-        self.roundoff = _ROUNDOFFS[rows if rows in _ROUNDOFFS else _dtype_of_tokens(layer.x)]
+        self.has_codes = hasattr(experts.up, "qvalue") or rows == "float8_e4m3fn"
+        self.roundoff = _ROUNDOFFS[self.backward_dtype]
 
     def pull_back(self, dy, weights):
         """The gradients of the rows, of their weights, and of each field of the expert by name."""
-        # Only gate and up are multiplied in FP8, where Hopper's sums are short.
-        in_float32 = self.arithmetic._replace(accumulator=min(self.arithmetic.accumulator, 2**-18))
-        times = functools.partial(product, arithmetic=in_float32)
+        assert self.lora is None and "gate" in self.matrices, "support/dense.py has these gradients"
+        times = self.times
         decoded = self.roundoff * self.has_codes
         gate, up, down = (matrix.widened(decoded) for matrix in self.matrices.values())
         dy, rows = self._narrowed(dy), self._narrowed(self.rows)
@@ -229,10 +236,20 @@ class _Pass:
 
     def _project(self, rows, name):
         result = product(rows, self.matrices[name].T, self.arithmetic)
+        if pair := self.lora and getattr(self.lora, name):
+            result = (result + self._update(rows, *pair)).widened(self.arithmetic.elementwise)
         if (bias := getattr(self.experts, f"{name}_bias")) is None:
             return result
         total = result + Bounded.exactly(values(bias, index=self.e))
         return total.widened(self.arithmetic.elementwise)
+
+    def _update(self, rows, a, b):
+        """What an adapter adds. Each factor of its two products is in the backward pass's dtype."""
+        narrow = functools.partial(ROUNDINGS[self.backward_dtype].rows, arithmetic=self.arithmetic)
+        a, b = (narrow(Bounded.exactly(values(factor, self.e))) for factor in (a, b))
+        low = narrow(self.times(narrow(rows.widened(self.arithmetic.elementwise)), a.T))
+        scale = Bounded.exactly(self.lora.scale).widened(self.arithmetic.elementwise)
+        return self.times(low, b.T) * scale
 
     def _of_gate_and_up(self, function, size):
         """`size` is that of the terms that may cancel inside the function, as 1 + tanh does."""
@@ -252,6 +269,7 @@ class Layer:
     shared: object = None
     activation: object = None
     compute_dtype: object = None
+    lora: object = None
     arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
 
     @np.errstate(invalid="ignore", over="ignore")
@@ -261,6 +279,12 @@ class Layer:
         for tokens, _, weights, one in self._passes():
             y.add_at(tokens, (weights * one.result).widened(sum_error))
         return y
+
+    def activation_inputs(self):
+        """For each expert: whether it is shared, its tokens and their slots, and gate and up."""
+        for tokens, slots, _, one in self._passes():
+            inputs = {name: getattr(one, name) for name in one.matrices if name != "down"}
+            yield slots is None, (tokens, one.e if slots is None else slots), inputs
 
     def gradients(self, dy):
         """Of x, the routing weights, and the float fields of the routed and the shared experts."""
@@ -279,13 +303,13 @@ class Layer:
         """Each expert's tokens, slots, weights and pass. Shared experts have no slots."""
         x = Bounded.exactly(values(self.x))
         weights = Bounded.exactly(values(self.weights)).widened(self.arithmetic.elementwise)
-        for e in range(self.experts.gate.shape[0]):
+        for e in range(self.experts.up.shape[0]):
             tokens, slots = np.nonzero(np.asarray(self.ids) == e)
             if len(tokens):
-                one = _Pass(self, self.experts, e, x[tokens])
+                one = _Pass(self, self.experts, e, x[tokens], self.lora)
                 yield tokens, slots, weights[tokens, slots, None], one
         whole = Bounded.exactly(1).widened(self.arithmetic.elementwise)
-        for e in range(0 if self.shared is None else self.shared.gate.shape[0]):
+        for e in range(0 if self.shared is None else self.shared.up.shape[0]):
             yield np.arange(len(x.value)), None, whole, _Pass(self, self.shared, e, x)
 
 
