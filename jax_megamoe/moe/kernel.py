@@ -12,7 +12,6 @@ from jax_megamoe.moe.experts import BIASES, MATRICES, Experts, matrices_of
 from jax_megamoe.moe.operands import Operands, Options
 from jax_megamoe.quant import QArray
 from jax_megamoe.runtime import choice, native
-from jax_megamoe.runtime.arguments import FLOATS
 from jax_megamoe.runtime.choice import Refused
 from jax_megamoe.runtime.kernel_call import KernelCall
 from jax_megamoe.runtime.variants import Variant
@@ -68,8 +67,7 @@ def moe_call(
         "spread": options.spread,  # No handler reads it, but the best variant depends on it.
         "timeline_events": timeline_events,
     }
-    rows = options.arithmetic.rows
-    backward_dtype = np.dtype(rows if rows in FLOATS else options.x_dtype)
+    backward_dtype = np.dtype(options.backward_dtype)
     if keep or operands.lora:
         attributes["backward_dtype"] = backward_dtype.name
     if operands.lora:
