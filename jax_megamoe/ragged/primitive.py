@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_megamoe.ragged import apart, reference, xla
+from jax_megamoe.ragged import apart, partition, reference, xla
 from jax_megamoe.ragged.kernel import ragged_call, result_of
 from jax_megamoe.ragged.operands import Gathered, Gradients, Operands, Options, Product, Provider
 from jax_megamoe.runtime import account, choice, kernel_call
@@ -132,4 +132,5 @@ _bind = define_primitive(
     lower=_lower,
     batch=_batch,
     derivative=Derivative(_transpose, is_multilinear=True),
+    partition=partition.over_auto_axes,
 )

@@ -22,6 +22,7 @@ def define_primitive(
     title: Callable[[Any, Any], str] = lambda operands, options: "",
     replicated: Callable[[Any], axes.Axes] = lambda options: (),
     derivative: Derivative | None = None,
+    partition: Callable[..., tuple[Any, Any]] = lambda context, lower, options: (context, lower),
     pruned: Callable[[Any, Any], tuple[Hashable, Any]] | None = None,
 ) -> Callable[[Any, Any], Any]:
     """Defines a primitive whose result is a pytree too, and returns `bind(operands, options)`.
@@ -36,6 +37,8 @@ def define_primitive(
         title: `(operands, options)` gives its heading in `explain`, which skips an empty one.
         replicated: `(options)` gives the mesh axes over which all ranks get the same result.
         derivative: With one, JAX can differentiate the primitive itself.
+        partition: `(context, lower, options)` gives the lowering's context and `lower` anew, for
+            an op that XLA can divide among devices.
         pruned: `(options, is_used)` gives the options that compute only those leaves of the result
             which the program uses, and says of each leaf whether it is still computed.
     """
@@ -72,8 +75,10 @@ def define_primitive(
         ]
 
     def lower_for(platform: str, context: Any, *values: Any, tree: Any, options: Hashable) -> Any:
+        context, compute = partition(context, lower, options)
+
         def in_jax(*leaves: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(lower(tree.unflatten(leaves), options, platform))
+            return jax.tree.leaves(compute(tree.unflatten(leaves), options, platform))
 
         with account.opened(title(tree.unflatten(context.avals_in), options)):
             return mlir.lower_fun(in_jax)(context, *values)

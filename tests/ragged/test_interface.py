@@ -1,6 +1,7 @@
 """mm.ragged_dot in place of lax.ragged_dot: under JAX's transformations, and on bad input."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,88 @@ def test_it_is_lax_ragged_dot():
     assert str(jax.make_jaxpr(mm.ragged_dot)(*args)).count("= megamoe_ragged_dot[") == 1
 
 
+def test_it_takes_the_arguments_of_lax_in_their_order():
+    ours, theirs = (inspect.signature(op).parameters for op in (mm.ragged_dot, lax.ragged_dot))
+    for a, b in zip(list(ours.values())[: len(theirs)], theirs.values(), strict=True):
+        assert (a.name, a.kind, a.default) == (b.name, b.kind, b.default)
+
+
+@pytest.mark.parametrize(
+    "precision",
+    ["highest", lax.Precision.DEFAULT, ["high", "default"], "TF32_TF32_F32", "F32_F32_F32"],
+    ids=str,
+)
+def test_a_precision_that_exact_products_meet_changes_nothing(precision):
+    y = mm.ragged_dot(LHS[0], RHS[0], SIZES[0], precision, reduction_order="unordered")
+    np.testing.assert_array_equal(y, mm.ragged_dot(LHS[0], RHS[0], SIZES[0]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("BF16_BF16_F32", jnp.bfloat16), (lax.DotAlgorithmPreset.F16_F16_F32, jnp.float16)],
+)
+def test_an_algorithm_rounds_the_operands(precision, dtype):
+    y = mm.ragged_dot(LHS[0], RHS[0], SIZES[0], precision, implementation="cpu")
+    lhs, rhs = (np.float32(side[0].astype(dtype)) for side in (LHS, RHS))
+    assert y.dtype == jnp.float32
+    assert_matches(y, plain(lhs, rhs, SIZES[0]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "preferred"),
+    [
+        ("float64", None, None),
+        ("float32", None, "float64"),
+        ("int8", None, "int32"),
+        ("complex64", None, None),
+        ("float8_e4m3fn", None, "float32"),
+        ("float32", "F16_F16_F16", None),
+    ],
+)
+def test_what_no_kernel_has_is_left_to_lax(dtype, precision, preferred):
+    lhs, rhs = ((9 * side[0]).astype(dtype) for side in (LHS, RHS))
+    with jax.enable_x64():
+        y = mm.ragged_dot(lhs, rhs.mT, SIZES[0], precision, preferred, transpose_rhs=True)
+        wanted = lax.ragged_dot(lhs, rhs, SIZES[0], precision, preferred and np.dtype(preferred))
+    assert y.dtype == wanted.dtype
+    np.testing.assert_allclose(y, wanted, rtol=1e-6)
+
+
+def test_64_bits_are_32_unless_they_are_enabled():
+    y = mm.ragged_dot(np.float64(LHS[0]), RHS[0], SIZES[0], None, float, implementation="cpu")
+    np.testing.assert_array_equal(y, mm.ragged_dot(LHS[0], RHS[0], SIZES[0]), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_group_offset_places_the_matrices_among_the_groups(dtype):
+    lhs, rhs, sizes = LHS[0].astype(dtype), RHS[0].astype(dtype), np.array([2, 1, 0, 4, 3])
+
+    def among_zeros(lhs, rhs, offset):
+        matrices = lax.dynamic_update_slice_in_dim(
+            jnp.zeros((13, 8, 16), dtype), rhs, offset + 4, 0
+        )
+        return plain(lhs, matrices[4:9], sizes)
+
+    def step(op):
+        loss = lambda *args: jnp.sin(op(*args).real).sum()  # noqa: E731
+        return jax.jit(lambda *args: (op(*args), jax.grad(loss, (0, 1))(*args)))
+
+    ours = step(lambda a, b, offset: mm.ragged_dot(a, b, sizes, group_offset=offset[None]))
+    theirs = step(among_zeros)
+    for offset in np.int32([-4, -1, 0, 1, 2, 4, 6]):
+        pairs = map(jax.tree.leaves, (ours(lhs, rhs, offset), theirs(lhs, rhs, offset)))
+        for actual, wanted in zip(*pairs, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-4)
+
+
+def test_group_offset_with_quantised_operands():
+    lhs = mm.quantize(np.tile(LHS[0], 16), jnp.float8_e4m3fn, (1, 128))
+    rhs = mm.quantize(np.tile(RHS[0].mT, 16), jnp.float8_e4m3fn, (128, 128))
+    op = functools.partial(mm.ragged_dot, preferred_element_type="float32", transpose_rhs=True)
+    y = op(lhs, jax.tree.map(lambda leaf: leaf[1:], rhs), SIZES[1], group_offset=1)
+    np.testing.assert_array_equal(y, op(lhs, rhs, SIZES[1]).at[:1].set(0))
+
+
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformations(name):
     ours, theirs = (jax.jit(TRANSFORMATIONS[name](op)) for op in (mm.ragged_dot, plain))
@@ -107,6 +190,26 @@ def test_empty_operands(m, g, k, n):
         ({"group_sizes": SIZES[0, :2]}, ValueError, r"group_sizes must be \(3,\)"),
         ({"group_sizes": SIZES[0] * 1.0}, TypeError, "group_sizes must be integers"),
         ({"preferred_element_type": jnp.int32}, TypeError, "preferred_element_type must be"),
+        ({"precision": "fastest!"}, ValueError, "Precision argument must be one of"),
+        ({"group_offset": np.zeros(2, int)}, ValueError, "group_offset must be a scalar"),
+        ({"group_offset": 1.0}, TypeError, "group_offset must be integers"),
+        ({"group_sizes": SIZES.ravel()}, ValueError, "or longer with a group_offset"),
+        ({"reduction_order": "linear"}, NotImplementedError, "reduction_order must be None or"),
+        ({"out_sharding": "x"}, TypeError, "out_sharding must be a PartitionSpec"),
+        ({"out_sharding": P("x")}, ValueError, "mesh"),
+        (
+            {"precision": "F16_F16_F16", "implementation": "cpu"},
+            NotImplementedError,
+            'only "xla" takes precision=F16_F16_F16',
+        ),
+        (
+            {
+                "precision": "F16_F16_F16",
+                "rhs": mm.QArray(np.int8(RHS[0]), np.ones((3, 1, 1), "f")),
+            },
+            TypeError,
+            "dequantize it first",
+        ),
         ({"implementation": "interpret"}, NotImplementedError, "no kernel for float32 weights"),
     ],
 )
