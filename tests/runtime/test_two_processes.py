@@ -1,27 +1,33 @@
 """Two processes under jax.distributed, on loopback. two_processes.py is what each runs."""
 
 import json
-import os
 import pathlib
-import socket
-import sys
 
 import pytest
-from support.children import run_two
+from processes.jobs import outcomes_of
 
 
 @pytest.fixture(scope="module")
-def reports():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    script = pathlib.Path(__file__).with_name("two_processes.py")
-    commands = ([script, port, index] for index in range(2))
-    outputs = run_two(*commands, PYTHONPATH=os.pathsep.join(sys.path))
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+def whole_reports():
+    outcomes = outcomes_of([pathlib.Path(__file__).with_name("two_processes.py")], 2, devices=2)
+    assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
+    return [json.loads(outcome.stdout.splitlines()[-1]) for outcome in outcomes]
 
 
-@pytest.mark.parametrize("call", ["sharded", "replicated", "reference", "with a workspace"])
-def test_the_collectives_path_matches_the_oracle(reports, call):
+@pytest.fixture
+def reports(whole_reports):
+    return [report["across processes"] for report in whole_reports]
+
+
+@pytest.fixture
+def hosts(whole_reports):
+    return [report["within hosts"] for report in whole_reports]
+
+
+@pytest.mark.parametrize(
+    "call", ["sharded", "replicated", "reference", "with a workspace", "large chunks"]
+)
+def test_the_collectives_path_is_right(reports, call):
     assert [report["verdicts"][call] for report in reports] == ["right", "right"]
 
 
@@ -44,6 +50,16 @@ def test_each_rank_gets_its_own_process_by_address_and_the_other_by_handle(repor
     }
 
 
+def test_peers_within_a_host_map_no_memory_of_another(hosts):
+    for index, report in enumerate(hosts):
+        own = [f"memory {index}.0", f"memory {index}.1"]
+        assert report["tables"] == {"0": own, "1": own}
+
+
+def test_the_kernel_takes_the_hop_within_each_process(hosts):
+    assert [report["verdict"] for report in hosts] == ["right", "right"]
+
+
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
@@ -52,7 +68,9 @@ def test_each_rank_gets_its_own_process_by_address_and_the_other_by_handle(repor
         ("memory", "no room"),
     ],
 )
-def test_trouble_in_either_process_is_raised_and_cleaned_up_in_both(reports, trouble, message):
-    for report in reports:
+def test_trouble_in_either_process_is_raised_and_cleaned_up_in_both(
+    reports, hosts, trouble, message
+):
+    for report in reports + hosts:
         assert message in report[trouble]["error"]
         assert report[trouble]["released"] == ["disconnect", "free"]
