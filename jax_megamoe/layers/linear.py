@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jax_megamoe.dense.api import matmul, matmul_all_reduce, matmul_reduce_scatter
 from jax_megamoe.layers.base import LayerConfig, check_input, frozen
-from jax_megamoe.layers.mesh import run_on_ranks, token_axes
+from jax_megamoe.layers.mesh import run_on_ranks, token_axes, varying_where_reduced
 from jax_megamoe.layers.state import Arrays, Weight, fetch
 from jax_megamoe.quant.formats import family_of, format_named
 from jax_megamoe.runtime.rows import NARROW, ROW_BLOCK, default_rows
@@ -88,7 +88,7 @@ def _on_mesh(config: LinearConfig, arrays: Arrays, x: Array, residual: Array | N
         return _on_rank(config, scatter_axis, arrays, x, residual)
 
     by_token = token_axes(x, mesh, tuple(a for a in mesh.axis_names if a not in config.axes))
-    x_spec = P(*by_token, config.split)
+    x_spec, data_axes = P(*by_token, config.split), sum(by_token, ())
     if scatter_axis is not None:
         scattered = by_token[scatter_axis] + config.axes
         if x.shape[scatter_axis] % config.num_ranks(scattered):
@@ -97,12 +97,13 @@ def _on_mesh(config: LinearConfig, arrays: Arrays, x: Array, residual: Array | N
             by_token[scatter_axis] = scattered
     on_rank, y_spec = partial(_on_rank, config, scatter_axis), P(*by_token, None)
     specs = config.specs(), x_spec, y_spec
-    return run_on_ranks(on_rank, mesh, (arrays, x, residual), specs, y_spec)
+    return run_on_ranks(on_rank, mesh, (arrays, x, residual), specs, y_spec, data_axes)
 
 
 def _on_rank(
     config: LinearConfig, scatter_axis: int | None, arrays: Arrays, x: Array, residual: Array | None
 ) -> Array:
+    arrays = varying_where_reduced(arrays)
     kernel = fetch(arrays, "kernel")
     options: dict[str, Any] = dict(
         bias=arrays.get("bias"),

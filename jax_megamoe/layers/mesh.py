@@ -75,14 +75,39 @@ def token_axes(x: Array, mesh: Mesh, among: Axes) -> list[Axes]:
     return [tuple(axis for axis in axes if axis in among) for axes in split]
 
 
-def run_on_ranks(f: Callable, mesh: Mesh, args: tuple, in_specs: tuple, out_specs: Any) -> Any:
-    """`shard_map` over every axis: along an axis left to XLA, it would gather a kernel's inputs."""
+def run_on_ranks(
+    f: Callable, mesh: Mesh, args: tuple, in_specs: tuple, out_specs: Any, data_axes: Axes = ()
+) -> Any:
+    """`shard_map` over every axis: along an axis left to XLA, it would gather a kernel's inputs.
+
+    An argument that is `reduced` over `data_axes`, which split the tokens, keeps that mark.
+    """
+
+    def marked(array: Array, spec: PartitionSpec) -> PartitionSpec:
+        free = set(data_axes).difference(*map(as_axes, spec))
+        return PartitionSpec(*spec, reduced=jax.typeof(array).sharding.spec.reduced & free)
+
     if mesh.explicit_axes:
-        specs = jax.tree.broadcast(in_specs, args)
-        args = jax.tree.map(lambda a, spec: _reshard_explicit_axes(a, mesh, spec), args, specs)
+        in_specs = jax.tree.map(marked, args, jax.tree.broadcast(in_specs, args))
+        args = jax.tree.map(lambda a, spec: _reshard_explicit_axes(a, mesh, spec), args, in_specs)
     return jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
 
 
+def varying_where_reduced(tree: Any) -> Any:
+    """Inside `shard_map`. Each rank then keeps its own gradient, for the caller to sum once.
+
+    JAX casts a `reduced` operand itself only if the other varies over exactly those further axes.
+    """
+
+    def cast(array: Array) -> Array:
+        reduced = jax.typeof(array).manual_axis_type.reduced
+        return lax.pcast(array, tuple(sorted(reduced, key=str)), to="varying")
+
+    return jax.tree.map(cast, tree)
+
+
 def _reshard_explicit_axes(value: Array, mesh: Mesh, spec: PartitionSpec) -> Array:
-    explicit = [tuple(a for a in as_axes(entry) if a in mesh.explicit_axes) for entry in spec]
-    return jax.sharding.reshard(value, NamedSharding(mesh, PartitionSpec(*explicit)))
+    entries = spec.update(reduced=frozenset())
+    explicit = [tuple(a for a in as_axes(entry) if a in mesh.explicit_axes) for entry in entries]
+    spec = PartitionSpec(*explicit, reduced=spec.reduced)
+    return jax.sharding.reshard(value, NamedSharding(mesh, spec))

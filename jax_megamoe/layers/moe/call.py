@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import Array, P
 
-from jax_megamoe.layers.mesh import run_on_ranks, shard_like, token_axes
+from jax_megamoe.layers.mesh import run_on_ranks, shard_like, token_axes, varying_where_reduced
 from jax_megamoe.layers.moe.config import MoEConfig
 from jax_megamoe.layers.moe.part import Rank, at_layer
 from jax_megamoe.layers.moe.places import PLACED
@@ -70,10 +70,11 @@ def _on_mesh(config: MoEConfig, arrays: Arrays, arguments: Any, tokens: Tokens, 
         return _on_rank(config, (), arrays, arguments, tokens, layer)
     data_axes = [a for a in mesh.axis_names if a not in config.axes + config.splits["tensor_axis"]]
     by_token = token_axes(tokens.x, mesh, (*data_axes, *config.axes))
-    unsplit = _axes_to_share_out(config, tokens.x, sum(by_token, ()))
+    split = sum(by_token, ())
+    on_rank = partial(_on_rank, config, _axes_to_share_out(config, tokens.x, split))
     state = {key: spec for w in config.weights_in(arrays) for key, spec in w.specs.items()}
     operands, specs = (arrays, arguments, tokens, layer), (state, P(), P(*by_token), P())
-    return run_on_ranks(partial(_on_rank, config, unsplit), mesh, operands, specs, P(*by_token))
+    return run_on_ranks(on_rank, mesh, operands, specs, P(*by_token), split)
 
 
 def _axes_to_share_out(config: MoEConfig, x: Array, split: Axes) -> Axes:
@@ -91,6 +92,7 @@ def _axes_to_share_out(config: MoEConfig, x: Array, split: Axes) -> Axes:
 def _on_rank(
     config: MoEConfig, unsplit: Axes, arrays: Arrays, arguments: Any, tokens: Tokens, layer: Any
 ) -> tuple[Array, Routing]:
+    arrays, arguments = varying_where_reduced((arrays, arguments))
     weights = config.weights_in(arrays)
     stacks = [weight for weight in weights if weight.layered]
     for prefix in ("", PLACED, "shared_"):
