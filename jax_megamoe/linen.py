@@ -18,7 +18,9 @@ from jax_megamoe.layers.linear import LinearConfig, apply_linear
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe
 from jax_megamoe.layers.moe.moving import placed_again
 from jax_megamoe.layers.moe.places import PLACED
+from jax_megamoe.layers.moe.updating import updated_moe
 from jax_megamoe.layers.state import Arrays, Weight
+from jax_megamoe.layers.updating import updated
 
 if TYPE_CHECKING:
     from jax_megamoe.checkpoints import Checkpoint
@@ -41,7 +43,20 @@ def _options_of(kind: type[LayerConfig]) -> type:
     return dataclasses.make_dataclass(kind.__name__, fields, namespace=methods)
 
 
-class MoE(nn.Module, _options_of(MoEConfig)):  # type: ignore[misc]
+class _Layer(nn.Module):
+    @nn.nowrap
+    def update_from(self, variables: Mapping, source: Self, source_variables: Mapping) -> Mapping:
+        """`variables` with the source's weights, as in `jax_megamoe.nnx.MoE.update_from`."""
+        kind = MoE if isinstance(self, MoE) else RowParallelLinear
+        if not isinstance(source, kind):
+            raise TypeError(f"source must be a {kind.__name__}; got {type(source).__name__}")
+        config, arrays = _config_and_state(self, variables)
+        update: Any = updated_moe if kind is MoE else updated
+        arrays = update(config, arrays, *_config_and_state(source, source_variables))
+        return _with_state(variables, config, config, arrays)
+
+
+class MoE(_Layer, _options_of(MoEConfig)):  # type: ignore[misc]
     """A mixture-of-experts block: router, routed experts and shared experts.
 
     It takes the arguments of `jax_megamoe.nnx.MoE` but `rngs`. docs/layers.md lists them.
@@ -112,10 +127,9 @@ class MoE(nn.Module, _options_of(MoEConfig)):  # type: ignore[misc]
             >>> block.num_places
             5
         """
-        config, arrays = placed_again(*_config_and_state(self, variables), placement)
-        return self.clone(num_places=config.num_places), _with_state(
-            self, variables, config, arrays
-        )
+        old, arrays = _config_and_state(self, variables)
+        new, arrays = placed_again(old, arrays, placement)
+        return self.clone(num_places=new.num_places), _with_state(variables, old, new, arrays)
 
     @nn.compact
     def __call__(
@@ -136,7 +150,7 @@ class MoE(nn.Module, _options_of(MoEConfig)):  # type: ignore[misc]
         return (y, routing) if return_routing else y
 
 
-class RowParallelLinear(nn.Module, _options_of(LinearConfig)):  # type: ignore[misc]
+class RowParallelLinear(_Layer, _options_of(LinearConfig)):  # type: ignore[misc]
     """`nn.Dense` with its input features split between ranks, fused with the sum over them.
 
     It takes the arguments of `jax_megamoe.nnx.RowParallelLinear` but `rngs` and the metadata.
@@ -157,8 +171,8 @@ def _config_of(module: nn.Module, kind: type[Config]) -> Config:
     return kind(**{field.name: getattr(module, field.name) for field in dataclasses.fields(kind)})
 
 
-def _config_and_state(module: MoE, variables: Mapping[str, Any]) -> tuple[MoEConfig, Arrays]:
-    config = _config_of(module, MoEConfig)
+def _config_and_state(module: _Layer, variables: Mapping[str, Any]) -> tuple[Any, Arrays]:
+    config = _config_of(module, MoEConfig if isinstance(module, MoE) else LinearConfig)
     held = {**variables.get("params", {}), **variables.get(CONSTANTS, {})}
     config.check_keys(held)
     if missing := [key for key in config.specs() if key not in held]:
@@ -166,16 +180,20 @@ def _config_and_state(module: MoE, variables: Mapping[str, Any]) -> tuple[MoECon
     return config, {key: _unbox(held[key])[0] for key in config.specs()}
 
 
-def _with_state(module: MoE, variables: Mapping, config: MoEConfig, arrays: Arrays) -> Mapping:
-    """`variables` with these arrays in place of the module's own, boxed as those are."""
+def _with_state(
+    variables: Mapping, old: LayerConfig, config: LayerConfig, arrays: Arrays
+) -> Mapping:
+    """`variables` with these arrays in place of those of `old`, boxed as those are."""
     new = {name: dict(collection) for name, collection in variables.items()}
     boxes = {}
-    for weight in _config_of(module, MoEConfig).weights():
+    for weight in old.weights():
         for key in weight.keys:
             boxes[key.removeprefix(PLACED)] = _unbox(new[_collection(weight)].pop(key))[1]
     for weight in config.weights():
         for key, fresh in _box(config, weight, arrays).items():
-            box = boxes.get(key.removeprefix(PLACED), boxes["router"] and _unbox(fresh)[1])
+            box = boxes.get(
+                key.removeprefix(PLACED), _unbox(fresh)[1] if any(boxes.values()) else None
+            )
             entry = box.replace_boxed(arrays[key]) if box else arrays[key]
             new.setdefault(_collection(weight), {})[key] = entry
     new = {name: collection for name, collection in new.items() if collection}

@@ -17,7 +17,9 @@ from jax_megamoe.layers.linear import LinearConfig, apply_linear
 from jax_megamoe.layers.moe import MoEConfig, Routing, apply_moe, experts_of
 from jax_megamoe.layers.moe.moving import in_model_order, placed_again
 from jax_megamoe.layers.moe.places import PLACED
+from jax_megamoe.layers.moe.updating import updated_moe
 from jax_megamoe.layers.state import Arrays, Weight, fetch
+from jax_megamoe.layers.updating import updated
 from jax_megamoe.quant import dequantize
 
 if TYPE_CHECKING:
@@ -66,6 +68,25 @@ class _Layer(nnx.Module):
                 del arrays[key]  # so that the device holds only one kernel twice
                 delattr(self, key)
             self._keep(new, new.entries(encoded, self.config.mesh))
+
+    def update_from(self, source: Self) -> None:
+        """Takes all the weights of a layer of the same model, such as a trainer's floats.
+
+        This layer keeps its formats, dtypes, devices and placement, so nothing compiles again. The
+        source's adapters are merged, unless this layer has its own. After an error it is as it was.
+        Call it outside `jit`, in every process.
+
+        Example:
+            >>> server = MoE(128, 64, 8, 2, quantize="int4", rngs=nnx.Rngs(0))
+            >>> server.update_from(MoE(128, 64, 8, 2, rngs=nnx.Rngs(1)))
+        """
+        kind = MoE if isinstance(self, MoE) else RowParallelLinear
+        if not isinstance(source, kind):
+            raise TypeError(f"source must be a {kind.__name__}; got {type(source).__name__}")
+        update: Any = updated_moe if kind is MoE else updated
+        arrays = update(self.config, self._arrays(), source.config, source._arrays())
+        for key, array in arrays.items():
+            getattr(self, key).set_value(array)
 
     def _initialize(
         self, config: LayerConfig, rngs: nnx.Rngs, **metadata: Mapping[str, Any]

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jax_megamoe.layers.base import frozen
@@ -13,7 +12,7 @@ from jax_megamoe.layers.moe.moving import moved
 from jax_megamoe.layers.moe.norms import Norms
 from jax_megamoe.layers.moe.origin import Origin
 from jax_megamoe.layers.moe.part import Rank
-from jax_megamoe.layers.moe.places import PLACED, Places, first_plan
+from jax_megamoe.layers.moe.places import PLACED, Places
 from jax_megamoe.layers.moe.projections import Projections, projected
 from jax_megamoe.layers.moe.router import Router, Routing, Tokens
 from jax_megamoe.layers.moe.shared import SharedExperts
@@ -48,7 +47,7 @@ class MoEConfig(SharedExperts, Places, Projections, Router, Norms):
         layers, count = weight.shape[: weight.layered], self.num_experts
         in_order = replace(weight, shape=(*layers, count, *weight.shape[len(layers) + 1 :]))
         arrays = super().draw(in_order, key, unbox)
-        plans = [np.tile(first_plan(count, n), (*layers, 1)) for n in (count, self.num_places)]
+        plans = self.first_plan(count), self.first_plan(self.num_places)
         return {key: moved(self, arrays[key], spec, *plans) for key, spec in weight.specs.items()}
 
     def forward(self, rank: Rank, tokens: Tokens) -> tuple[Array, Routing]:

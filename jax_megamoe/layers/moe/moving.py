@@ -54,10 +54,9 @@ def moved(config: Places, array: Array, spec: P, old: Any, new: Any) -> Array:
 def _with_plans(config: Places, arrays: Arrays, weights: list[Weight], plans: list) -> Arrays:
     """Their entries, under the usual keys, after each of these plans in turn."""
     _check_whole(config, arrays)
-    layers = (config.num_layers,) if config.num_layers else ()
-    in_order = np.tile(np.arange(config.num_experts, dtype=np.int32), (*layers, 1))
+    in_order, layers = config.first_plan(config.num_experts), config.num_layers
     plans = [in_order if plan is None else plan for plan in (config.checked_plan(arrays), *plans)]
-    weights = [weight.in_layers(*layers) for weight in weights] if layers else weights
+    weights = [weight.in_layers(layers) for weight in weights] if layers else weights
     specs = {key: spec for weight in weights for key, spec in weight.specs.items()}
     arrays = dict(config.as_run(arrays))
     for key, (old, new) in itertools.product(specs, itertools.pairwise(plans)):
@@ -66,7 +65,7 @@ def _with_plans(config: Places, arrays: Arrays, weights: list[Weight], plans: li
 
 
 @partial(jax.jit, static_argnums=0)
-def _moved_on_mesh(sharding: NamedSharding, array: Array, old: Array, new: Array) -> Array:
+def _moved_on_mesh(sharding: Any, array: Array, old: Array, new: Array) -> Array:
     spec, mesh = sharding.spec, sharding.mesh
     if not any(spec):
         return _moved_on_rank((), array, old, new)

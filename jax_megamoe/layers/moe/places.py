@@ -70,11 +70,16 @@ class Places(RoutedExperts):
         """The placement, and then its echoes."""
         if not self.num_places:
             return []
-        shape, init = (self.num_places,), partial(_first_plan, self.num_experts)
+        shape, init = (self.num_places,), partial(_initial, self.num_experts)
         kinds = sorted({weight.adapter for weight in self.moving_weights() if weight.trainable})
         names = {adapter: "lora_placement" if adapter else "param_placement" for adapter in kinds}
         echoes = [Weight(names[kind], shape, jnp.float32, init, adapter=kind) for kind in kinds]
         return [Weight("placement", shape, jnp.int32, init, trainable=False), *echoes]
+
+    def first_plan(self, places: int) -> np.ndarray:
+        """`[places]` for each layer. Each rank keeps its experts, and has copies of those alone."""
+        plan = _first_plan(self.num_experts, places)
+        return np.tile(plan, (self.num_layers, 1)) if self.num_layers else plan
 
     def plan_entries(self, plan: Any) -> Arrays:
         """The part of the state that holds this placement."""
@@ -111,13 +116,12 @@ class Places(RoutedExperts):
         return np.asarray(plan)
 
 
-def first_plan(num_experts: int, num_places: int) -> np.ndarray:
-    """Each rank keeps its own experts, and fills its spare places with copies of those."""
+def _first_plan(num_experts: int, num_places: int) -> np.ndarray:
     return (np.arange(num_places) * num_experts // num_places).astype(np.int32)
 
 
-def _first_plan(num_experts: int, key: Array, shape: tuple[int], dtype: Any) -> Array:
-    return _as_held(first_plan(num_experts, *shape), dtype)
+def _initial(num_experts: int, key: Array, shape: tuple[int], dtype: Any) -> Array:
+    return _as_held(_first_plan(num_experts, *shape), dtype)
 
 
 def _as_held(plan: Any, dtype: Any) -> Array:
