@@ -68,6 +68,15 @@ void start_copy(void* shared, const void* global, size_t bytes) {
   current().must_wait_for_copies = true;
 }
 
+void copy_staged(Bytes16* shared, const void* global, bool exists) {
+  if (exists) access_global(global, kPiece, kPiece, GlobalUse::kRead);
+  access_staged(shared, /*writes=*/true);
+  std::memset(shared, kPoison, kPiece);
+  const Bytes16 value = exists ? *static_cast<const Bytes16*>(global) : Bytes16{};
+  current().staged_copies.emplace_back(shared, value);
+  current().must_wait_for_copies = true;
+}
+
 void tma_load(void* shared, const TensorMap& map, BoxOrigin origin, Barrier& barrier) {
   load_box(current().block(), shared, map, origin, barrier);
 }
@@ -97,6 +106,7 @@ void wait_for_copies() {
   Thread& thread = current();
   while (thread.arrivals_after_copies > 0) suspend(thread.waiting_for_copies, "its copies");
   for (const auto& copy : std::exchange(thread.copies, {})) copy();
+  for (const auto& [to, value] : std::exchange(thread.staged_copies, {})) store_staged(to, value);
   thread.must_wait_for_copies = false;
 }
 

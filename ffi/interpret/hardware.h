@@ -113,6 +113,7 @@ void copy_async(void* shared, const void* global) {
 }
 
 void arrive_after_copies(Barrier& barrier);
+void copy_staged(Bytes16* shared, const void* global, bool exists);
 void wait_for_copies();
 void fence_proxy_global();
 

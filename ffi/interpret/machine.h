@@ -149,7 +149,8 @@ struct Thread {
   int idle_steps = 0;
 
   std::vector<std::function<void()>> copies;  // copy_async calls that no arrival covers yet.
-  int arrivals_after_copies = 0;              // Those still to happen.
+  std::vector<std::pair<Bytes16*, Bytes16>> staged_copies;  // Only a wait lands these.
+  int arrivals_after_copies = 0;                            // Those still to happen.
   WaitList waiting_for_copies;
   bool must_wait_for_copies = false;
   std::vector<uint32_t> unfenced;  // The piece of each staged access since the last proxy fence.

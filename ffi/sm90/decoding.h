@@ -36,8 +36,8 @@ class TileDecoder {
 
  public:
   // Scales are asked for a turn ahead, since they come straight from global memory.
-  DEVICE TileDecoder(const Feed& feed, const Tile& tile, int first_step)
-      : feed_(feed), tile_(tile) {
+  DEVICE TileDecoder(const Feed& feed, const Weights& weights, const Tile& tile, int first_step)
+      : feed_(feed), weights_(weights), tile_(tile) {
     fetch(first_step);
   }
 
@@ -96,16 +96,15 @@ class TileDecoder {
     if (line >= lines.length || element >= elements.length) return {};
     const int64_t block = matrix * lines.entries + (line >> lines.shift);
     const int64_t idx = block * elements.entries + (element >> elements.shift);
-    const Weights& weights = feed_.weights;
     Fetched fetched = {};
     with_either<4, 2, 1>(feed_.entry_bytes, [&](auto bytes) {
       using Entry =
           std::tuple_element_t<decltype(bytes)::value / 2, std::tuple<uint8_t, uint16_t, uint32_t>>;
-      fetched.scales = hw::load_constant(static_cast<const Entry*>(weights.scales) + idx);
+      fetched.scales = hw::load_constant(static_cast<const Entry*>(weights_.scales) + idx);
     });
-    if (!weights.zero_points) return fetched;
-    const int64_t bit = idx * bits_of(weights.dtype);
-    const auto* byte = static_cast<const uint8_t*>(weights.zero_points) + (bit >> 3);
+    if (!feed_.weights.zero_points) return fetched;
+    const int64_t bit = idx * bits_of(feed_.weights.dtype);
+    const auto* byte = static_cast<const uint8_t*>(weights_.zero_points) + (bit >> 3);
     return {fetched.scales, hw::load_constant(byte), uint32_t(bit) % 8};
   }
 
@@ -161,6 +160,7 @@ class TileDecoder {
   }
 
   const Feed& feed_;
+  const Weights& weights_;  // For their addresses alone
   const Tile& tile_;
   Fetched fetched_[kParts] = {};
 };

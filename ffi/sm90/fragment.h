@@ -8,6 +8,9 @@ namespace megamoe {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupRows = 64;
 
+// With this lane, each use works out its addresses anew, and no registers are spent to keep them.
+DEVICE unsigned own_lane() { return hw::from_here_on(hw::lane_idx()) % unsigned{hw::kWarpSize}; }
+
 // Each thread holds two rows, 8 apart, and in each a pair of neighbours out of every 8 columns.
 // Four adjacent lanes hold a whole row.
 

@@ -72,19 +72,24 @@ class Mainloop {
     }
   }
 
-  // For the whole loader warp: one step with no scales, whose stage is ready once fill(stage)
-  // returns.
-  template <class Fill>
-  DEVICE void load_by_hand(Fill&& fill) {
+  // For a whole warp, in the loader's place: one step with no scales. One lane calls
+  // start_boxes(stage_idx, stage_filled), and all call start_copies(stage).
+  //
+  // The warp has to wait for its copies, since only then can it fence them for wgmma. So several
+  // warps take the steps in turn, though no more than there are stages, and pass the others'.
+  template <class StartBoxes, class StartCopies>
+  DEVICE void load_with_copies(StartBoxes&& start_boxes, StartCopies&& start_copies) {
     hw::Barrier& filled = state_.stage_filled[ring_.idx];
     hw::wait(state_.stage_read[ring_.idx], ring_.freed());
-    fill(stages_[ring_.idx]);
+    if (hw::elect_one()) start_boxes(ring_.idx, filled);
+    start_copies(stages_[ring_.idx]);
+    hw::wait_for_copies();
     hw::fence_proxy_shared();
-    hw::sync_warp();
-    if (hw::elect_one()) hw::arrive(filled);
-    hw::arrive_after_copies(filled);
+    hw::arrive(filled);
     ring_.advance();
   }
+
+  DEVICE void pass() { ring_.advance(); }
 
   // For a whole math warpgroup. Warpgroups never wait for each other, so the tensor cores serve one
   // while the other decodes or scales, and for up to a ring of stages while it stores.
@@ -94,6 +99,13 @@ class Mainloop {
     constexpr int kLastHalf = Tiling::kHalves - 1;
 #pragma unroll
     for (int i = 0; i < Tiling::kHalfValues; ++i) totals[0][i] = 0, totals[kLastHalf][i] = 0;
+    add(product, totals, num_steps, math_warp, after_step);
+  }
+
+  // The same, on top of what the totals hold.
+  template <class Product, class Total, class AfterStep = DoNothing>
+  DEVICE void add(Product& product, Total (&totals)[Tiling::kHalves][Tiling::kHalfValues],
+                  int num_steps, int math_warp, AfterStep after_step = {}) {
     if constexpr (Product::kOverlapsSteps) pin(totals);
     int previous = 0;
 #pragma unroll 1

@@ -22,6 +22,12 @@ namespace megamoe {
 template <class Tiling>
 inline constexpr int kWgmmaParts = Tiling::kDecodes ? Tiling::kHalves : 1;
 
+// How a tile's operands reach their stage, where that is not the kernel's usual way.
+struct Route {
+  bool loads_rows = true;       // With TMA. Otherwise the caller copies them.
+  bool decodes_weights = true;  // If the kernel has decoders
+};
+
 // `Own` is what else the kernel keeps in shared memory.
 template <class Tiling, class ScaleSource, class Own>
 class Pipeline {
@@ -38,8 +44,8 @@ class Pipeline {
     Own own;
   };
 
-  DEVICE Pipeline(const Feed& feed, Shared& shared)
-      : warp(hw::warp_idx()), loop(shared.stages, shared.loop), feed_(feed), shared_(shared) {}
+  DEVICE explicit Pipeline(Shared& shared)
+      : warp(hw::warp_idx()), loop(shared.stages, shared.loop), shared_(shared) {}
 
   template <class Kernel>
   DEVICE void run(Kernel& kernel) {
@@ -63,56 +69,66 @@ class Pipeline {
   }
 
   // For the loader.
-  DEVICE void load(const Tile& tile, ScaleSource scales) {
+  DEVICE void load(const Feed& feed, const Tile& tile, ScaleSource scales, Route route = {}) {
     loop.load(tile.num_steps, scales, [&](int step, int idx, hw::Barrier& filled) {
-      Stage<Tiling>& stage = shared_.stages[idx];
-      hw::arrive_expecting(filled, Tiling::kDecodes ? sizeof(stage.rows) : sizeof(stage));
-      hw::tma_load(stage.rows, feed_.rows_map, {step * hw::kBoxBytes, tile.first_row, 0}, filled);
-      if constexpr (Tiling::kDecodes) {
-        hw::Barrier& landed = shared_.codes_landed[idx];
-        hw::arrive_expecting(landed, Tiling::kColumns * line_bytes());
-        start_weights(&shared_.codes[idx], tile, step * kBoxSide, landed);
-      } else {
-        start_weights(stage.weights, tile, step * kBoxSide, filled);
-      }
+      start_step(feed, tile, route, step, idx, filled);
     });
   }
 
-  // For one lane of the loader. The blocks of a cluster each load their share for all.
-  DEVICE void start_weights(void* boxes, const Tile& tile, int depth, hw::Barrier& landed) const {
+  // For one lane of a loader, once stage `idx` is free.
+  DEVICE void start_step(const Feed& feed, const Tile& tile, Route route, int step, int idx,
+                         hw::Barrier& filled) {
+    Stage<Tiling>& stage = shared_.stages[idx];
+    const bool as_codes = Tiling::kDecodes && route.decodes_weights;
+    const int row_bytes = route.loads_rows ? sizeof(stage.rows) : 0;
+    hw::arrive_expecting(filled, row_bytes + (as_codes ? 0 : sizeof(stage.weights)));
+    if (route.loads_rows) {
+      hw::tma_load(stage.rows, feed.rows_map, {step * hw::kBoxBytes, tile.first_row, 0}, filled);
+    }
+    if constexpr (Tiling::kDecodes) {
+      // The decoders take part in every step, if only to say that they have nothing to do.
+      hw::Barrier& landed = shared_.codes_landed[idx];
+      hw::arrive_expecting(landed, as_codes ? Tiling::kColumns * feed.line_bytes : 0);
+      void* boxes = as_codes ? static_cast<void*>(&shared_.codes[idx]) : stage.weights;
+      start_weights(feed, boxes, tile, step * kBoxSide, as_codes ? landed : filled);
+    } else {
+      start_weights(feed, stage.weights, tile, step * kBoxSide, filled);
+    }
+  }
+
+  // For one lane of a loader. The blocks of a cluster each load their share for all.
+  static DEVICE void start_weights(const Feed& feed, void* boxes, const Tile& tile, int depth,
+                                   hw::Barrier& landed) {
+    const int line_bytes = Tiling::kDecodes ? feed.line_bytes : hw::kBoxBytes;
     constexpr int kBoxes = Tiling::kColumns / kBoxSide / Tiling::kClusterSize;
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i) {
       const int box = Tiling::cluster_rank() * kBoxes + i;
-      const BoxPlace place(feed_.major, tile.first_column + box * kBoxSide, depth);
-      const hw::BoxOrigin origin = {place.element / kBoxSide * line_bytes(), place.line,
-                                    tile.matrix};
-      uint8_t* staged = static_cast<uint8_t*>(boxes) + box * kBoxSide * line_bytes();
+      const BoxPlace place(feed.major, tile.first_column + box * kBoxSide, depth);
+      const hw::BoxOrigin origin = {place.element / kBoxSide * line_bytes, place.line, tile.matrix};
+      uint8_t* staged = static_cast<uint8_t*>(boxes) + box * kBoxSide * line_bytes;
       if constexpr (Tiling::kClusterSize > 1) {
-        hw::tma_multicast(staged, feed_.weights_map, origin, landed, Tiling::kWholeCluster);
+        hw::tma_multicast(staged, feed.weights_map, origin, landed, Tiling::kWholeCluster);
       } else {
-        hw::tma_load(staged, feed_.weights_map, origin, landed);
+        hw::tma_load(staged, feed.weights_map, origin, landed);
       }
     }
   }
 
-  // For the decoders. Teams of warps take the stages in turn, which hides each one's latency.
+  // For the decoders. `weights` have the feed's format, and need not be the feed's own.
   template <Grain... kGrains>
-  DEVICE void decode(const Tile& tile) {
-    constexpr unsigned kTeams = 4 / Tiling::kDecodingTeamWarps;
-    const unsigned team = unsigned(warp - kFirstDecoder) / Tiling::kDecodingTeamWarps;
-    TileDecoder<Tiling, kGrains...> decoder(feed_, tile, (team - decoded_.idx) % kTeams);
-#pragma unroll 1
-    for (int step = 0; step < tile.num_steps; ++step, decoded_.advance()) {
-      const int idx = decoded_.idx;
-      if ((team - idx) % kTeams != 0) continue;
-      hw::wait(shared_.codes_landed[idx], decoded_.filled());
+  DEVICE void decode(const Feed& feed, const Weights& weights, const Tile& tile) {
+    TileDecoder<Tiling, kGrains...> decoder(feed, weights, tile, (team() - decoded_.idx) % kTeams);
+    for_own_stages(tile.num_steps, [&](int step, int idx) {
       decoder.decode(shared_.codes[idx], shared_.stages[idx].weights, step + kTeams);
       // wgmma is to read what we wrote, and TMA to overwrite what we read.
       hw::fence_proxy_shared();
-      hw::sync_warp();
-      if (hw::elect_one()) hw::arrive(shared_.loop.stage_filled[idx]);
-    }
+    });
+  }
+
+  // For the decoders, in steps whose weights arrive as floats.
+  DEVICE void decode_nothing(int num_steps) {
+    for_own_stages(num_steps, [](int, int) {});
   }
 
   // For a math warp: whether the tile has rows for its warpgroup, and for itself.
@@ -141,6 +157,26 @@ class Pipeline {
   Loop loop;
 
  private:
+  static constexpr unsigned kTeams = Tiling::kDecodes ? 4 / Tiling::kDecodingTeamWarps : 1;
+
+  DEVICE unsigned team() const {
+    return unsigned(warp - kFirstDecoder) / Tiling::kDecodingTeamWarps;
+  }
+
+  // Teams of decoders take the stages in turn, which hides each one's latency.
+  template <class Body>
+  DEVICE void for_own_stages(int num_steps, Body&& body) {
+#pragma unroll 1
+    for (int step = 0; step < num_steps; ++step, decoded_.advance()) {
+      const int idx = decoded_.idx;
+      if ((team() - idx) % kTeams != 0) continue;
+      hw::wait(shared_.codes_landed[idx], decoded_.filled());
+      body(step, idx);
+      hw::sync_warp();
+      if (hw::elect_one()) hw::arrive(shared_.loop.stage_filled[idx]);
+    }
+  }
+
   template <class Kernel>
   DEVICE void support(Kernel& kernel) {
     if (warp == kLoaderWarp) {
@@ -158,9 +194,6 @@ class Pipeline {
     if constexpr (Tiling::kClusterSize > 1) hw::sync_cluster();
   }
 
-  DEVICE int line_bytes() const { return Tiling::kDecodes ? feed_.line_bytes : hw::kBoxBytes; }
-
-  const Feed& feed_;
   Shared& shared_;
   Ring<Tiling::kStages> decoded_;
 };

@@ -19,8 +19,7 @@ class RowStore {
   };
 
   // Lane r passes the address of the warp's row r, or null to leave that row out.
-  DEVICE RowStore(Staging& staging, void* row)
-      : staging_(staging), lane_(hw::from_here_on(hw::lane_idx()) % unsigned{hw::kWarpSize}) {
+  DEVICE RowStore(Staging& staging, void* row) : staging_(staging), lane_(own_lane()) {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       rows_[turn] = reinterpret_cast<uint8_t*>(

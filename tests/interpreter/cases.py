@@ -11,8 +11,10 @@ from support.moe_formats import BF16, FORMS
 from support.sharded_moe import sharded_layer
 
 import jax_megamoe as mm
+from jax_megamoe.ragged.operands import Activated, Gathered, Operands, Provider
+from jax_megamoe.ragged.primitive import dot_through_activation
 from jax_megamoe.runtime import interpreter
-from jax_megamoe.runtime.tuning import tuned
+from jax_megamoe.runtime.tuning import Tuning, tuned
 
 
 def on_each_schedule(call, check, num_sms=2):
@@ -108,6 +110,21 @@ def ragged_weight_gradient(variant, sizes, k, n):
         on_each_schedule(lambda: gradient(np.zeros_like(expected)), check)
 
 
+def ragged_through_activation(variant, sizes, k, n):
+    """Of gathered rows. ReLU2's slope at 1 is 2."""
+    tokens, rhs = small_integers(9, k), small_integers(len(sizes), k, n)
+    indices, groups = np.arange(sum(sizes), dtype=np.int32) % 9, np.arange(len(sizes)).repeat(sizes)
+    expected = (2 * (tokens @ rhs)[groups, indices]).astype(BF16)
+    up, weights = np.ones_like(expected), np.ones(len(indices), np.float32)
+    activated = Activated((up,), weights, mm.ReLU2(), np.dtype(BF16), False)
+    lhs = Gathered(tokens.astype(BF16), indices)
+    operands = Operands(lhs, rhs.astype(BF16), np.int32(sizes), activated=activated)
+    provider = Provider("ragged_dot", "interpret", Tuning(variant=variant))
+    run = jax.jit(lambda operands: dot_through_activation(operands, False, provider).inputs[0])
+    check = partial(np.testing.assert_array_equal, desired=expected)
+    on_each_schedule(lambda: run(operands), check)
+
+
 def moe_of(x, workspace):
     w = np.ones((1, 128, 128), np.float32)
     routing = np.zeros((len(x), 2), np.int32), np.ones((len(x), 2), np.float32)
@@ -159,6 +176,7 @@ CASES = {
     "ragged": partial(ragged_dot, "narrow", [130, 0, 5], 320, 72),
     "ragged gradient": partial(ragged_weight_gradient, "narrow", [330, 0, 5, 7, 9], 136, 72),
     "ragged that decodes": partial(ragged_dot, "large", [70, 0, 5], 256, 72, quantized=True),
+    "ragged through an activation": partial(ragged_through_activation, "small", [9, 5], 384, 72),
     "moe": partial(moe, "small", "fp8", 32, 1024, 256, 4),
     "moe in a cluster": partial(moe, "large_multicast", "fp8", 72, 256, 256, 1),
     "moe that splits blocks": partial(moe, "narrow", "fp8", 4, 128, 256, 2),

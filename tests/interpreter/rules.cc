@@ -211,6 +211,19 @@ struct Toy {
     hw::wgmma_wait<0>();
   }
 
+  void fence_before_a_copy_lands() {
+    float product[4];
+    const uint32_t a[4] = {};
+    auto* piece = reinterpret_cast<hw::Bytes16*>(shared.operand) + 1;
+    if (is_thread(0)) hw::copy_staged(piece, global->values, true);
+    hw::fence_proxy_shared();
+    hw::wait_for_copies();
+    if (!faulty) hw::fence_proxy_shared();
+    hw::sync_warp();
+    if (hw::warp_idx() == 0) start_wgmma(product, a);
+    hw::wgmma_wait<0>();
+  }
+
   void fence_by_another_warp() {
     float product[4];
     const uint32_t a[4] = {};
@@ -275,6 +288,7 @@ const std::map<std::string, void (Toy::*)()> kToys = {
     {"constant_load", &Toy::constant_load},
     {"flag_after_store", &Toy::flag_after_store},
     {"wgmma_over_staged", &Toy::wgmma_over_staged},
+    {"fence_before_a_copy_lands", &Toy::fence_before_a_copy_lands},
     {"fence_by_another_warp", &Toy::fence_by_another_warp},
     {"missed_barrier", &Toy::missed_barrier},
     {"unknown_operand", &Toy::unknown_operand},

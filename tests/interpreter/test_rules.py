@@ -24,6 +24,7 @@ SYMPTOMS = {
     "constant_load": "reads global memory through the non-coherent cache",
     "flag_after_store": "lane 1: race: it reads global memory at byte 16 .* write by .* lane 0",
     "wgmma_over_staged": "wgmma touches shared byte 1040 with no proxy fence",
+    "fence_before_a_copy_lands": "wgmma touches shared byte 1040 with no proxy fence",
     "fence_by_another_warp": "race: wgmma touches shared byte 1024 .* after the proxy fence by",
     "missed_barrier": "deadlock:\n  rank 0 block 0 warp 0 waits for bar.sync",
     "unknown_operand": "no instruction takes uint8",

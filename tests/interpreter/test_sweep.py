@@ -30,10 +30,6 @@ SURVIVORS = {
     ),
     "moe::Kernel::multiply_tiles: hw::wait(shared_.head_start_taken[queue.idx], queue.filled())"
     " dropped": "It orders nothing. It only holds a warpgroup back, for speed.",
-    "Mainloop::load_by_hand: hw::sync_warp() dropped": (
-        "It orders the other lanes' stores before the arrival, and so before wgmma reads them. "
-        "The interpreter keeps no clock for wgmma's reads."
-    ),
     "matmul::Kernel::announce_tiles: hw::sync_warp() dropped": (
         "It orders nothing. It keeps 31 lanes from polling for a verdict that lane 0 of the same "
         "warp has yet to write."

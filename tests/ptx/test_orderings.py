@@ -31,6 +31,7 @@ ORDERINGS = {
     "tma_load": [TMA],
     "tma_multicast": [f"{TMA}.multicast::cluster"],
     "copy_async": ["cp.async.ca.shared.global"],
+    "copy_staged": ["cp.async.cg.shared.global"],
     "arrive_after_copies": ["cp.async.mbarrier.arrive.noinc.shared.b64"],
     "wait_for_copies": ["cp.async.wait_all"],
     "fence_proxy_global": ["fence.proxy.async.global"],

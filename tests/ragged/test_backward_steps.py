@@ -8,7 +8,7 @@ import pytest
 from jax import P
 from support import oracle, tolerance
 from support.bounded import Bounded, apply, product
-from support.implementations import ALL, NATIVE, devices_for, make_mesh
+from support.implementations import ALL, NATIVE, SM90, devices_for, make_mesh
 from support.moe_cases import to_numpy
 from support.ragged_cases import BF16, E4M3, F16, F32, draw, quantised
 
@@ -16,6 +16,7 @@ import jax_megamoe as mm
 from jax_megamoe.ragged import primitive
 from jax_megamoe.ragged.activation import through_activation
 from jax_megamoe.ragged.operands import Activated, Gathered, Operands, Provider, Update
+from jax_megamoe.runtime import interpreter
 from jax_megamoe.runtime.tuning import Tuning
 
 SIZES = np.int32([0, 1, 70, 0, 131, 7])
@@ -236,6 +237,49 @@ def test_an_update_goes_through_the_activation_too(implementation):
         implementation, Operands(lhs, rhs, SIZES, None, update, None, activated), False
     )
     check_gradients(implementation, actual, unweighted.widened(2**-22), activated)
+
+
+@pytest.mark.parametrize("implementation", SM90)
+def test_every_variant_and_schedule_gives_the_same_bits(implementation):
+    lhs, rhs = Gathered(draw(TOKENS, 72), INDICES), weights("float", 72, 264, False)
+    operands = Operands(lhs, rhs, SIZES, None, update_of(264, 8), None, activated_of(GPT_OSS, 264))
+    found = []
+    for seed, variant in enumerate(["small", "large"], 1):
+        with interpreter.schedule(seed, num_sms=seed):
+            found.append(through(implementation, operands, False, variant))
+    jax.tree.map(tolerance.assert_same_bits, *found)
+
+
+@pytest.mark.parametrize("implementation", SM90)
+@pytest.mark.parametrize("name", ["float", "nvfp4"])
+def test_hopper_takes_each_step_in_one_call(implementation, name):
+    lhs, rhs = Gathered(draw(TOKENS, 64), INDICES), weights(name, 64, 128, False)
+    update, by = update_of(128, 8), provider(implementation)
+
+    def steps(lhs, rows, activated):
+        return (
+            primitive.dot_through_activation(
+                Operands(lhs, rhs, SIZES, None, update, None, activated), False, by
+            ),
+            primitive.dot(Operands(rows, rhs, SIZES, None, update, (rows, rhs)), False, BF16, by),
+            primitive.outer(Operands(rows, lhs, SIZES), BF16, by),
+        )
+
+    text = jax.jit(steps).lower(lhs, rows(64), activated_of(GPT_OSS, 128, rounding=E4M3)).as_text()
+    assert text.count("call @jax_megamoe") == 3
+    assert "gather" not in text
+
+
+@pytest.mark.parametrize("implementation", SM90)
+@pytest.mark.parametrize("small", [0, 1e-34])
+def test_a_term_whose_outer_scale_vanishes_spoils_no_other(implementation, small):
+    lhs, rhs = (1e6 * rows(32, F32)).astype(BF16), weights("nvfp4", 32, 32, False)
+    outer_scale = np.full_like(rhs.outer_scale, small)
+    faint = mm.QArray(rhs.qvalue, rhs.block_scale, block=(1, 16), outer_scale=outer_scale)
+    expected = exact_dot(implementation, lhs, rhs, False).widened(2**-22)
+    for first, second in ((rhs, faint), (faint, rhs)):
+        operands = Operands(lhs, first, SIZES, second=(lhs, second))
+        assert_rows_within(dot(implementation, operands, False), expected)
 
 
 def test_an_activations_own_arrays_get_nothing_from_the_padding():

@@ -174,7 +174,15 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
                : "memory");
 }
 
-// A thread that has used either of these two must call it before it exits.
+// Copies 16 bytes past L1, for wgmma to read. If they do not exist it reads nothing, and writes
+// zeros. The thread must call wait_for_copies and then fence_proxy_shared before it signals them.
+DEVICE void copy_staged(Bytes16* shared, const void* global, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(__cvta_generic_to_global(global)), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// A thread that has used any of these three must call it before it exits.
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Lets TMA see the ordinary stores to global memory that this thread has acquired.

@@ -60,10 +60,12 @@ class Kernel {
     matmul::for_each_tile<Tiling>(params_, body);
   }
 
-  DEVICE void load(const Tile& tile) { pipeline_.load(tile, {params_, tile}); }
+  DEVICE void load(const Tile& tile) { pipeline_.load(params_.feed, tile, {params_, tile}); }
 
   DEVICE void decode(const Tile& tile) {
-    pipeline_.template decode<Grain::kNone, Grain::kAlongLines, Grain::kAcrossLines>(tile);
+    const Feed& feed = params_.feed;
+    pipeline_.template decode<Grain::kNone, Grain::kAlongLines, Grain::kAcrossLines>(
+        feed, feed.weights, tile);
   }
 
   DEVICE void assist(int idx) {
@@ -152,7 +154,7 @@ class Kernel {
 
   const Params& params_;
   Shared& shared_;
-  Pipeline pipeline_{params_.feed, shared_};
+  Pipeline pipeline_{shared_};
 };
 
 }  // namespace megamoe::matmul

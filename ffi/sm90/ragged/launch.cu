@@ -22,10 +22,15 @@ void require_width(const char* name, int width, int multiple) {
   require(width <= kMaxSide, "it takes at most ", kMaxSide, " for ", name, ", got ", width);
 }
 
+// In memory.
+int height_of(const RaggedRows& rows, const Groups& groups) {
+  return rows.indices ? rows.num_tokens : groups.num_rows;
+}
+
 RaggedDot as_dot(const RaggedOuter& problem) {
   const Weights rhs = {.codes = problem.rhs.values,
                        .dtype = problem.rhs.dtype,
-                       .columns = problem.groups.num_rows,
+                       .columns = height_of(problem.rhs, problem.groups),
                        .depth = problem.rhs.width};
   return {problem.groups, problem.lhs, rhs, false, nullptr, 1, problem.out, problem.out_dtype};
 }
@@ -53,18 +58,46 @@ std::vector<const Variant*> variants_for(const RaggedDot& problem, bool is_outer
   return variants;
 }
 
-void launch(hw::Stream& stream, const Variant& variant, const RaggedDot& problem, bool is_outer) {
-  const RaggedRows& lhs = problem.lhs;
-  const uint64_t num_rows = problem.groups.num_rows, row_bytes = lhs.width * bytes_of(lhs.dtype);
-  const uint32_t box_rows = is_outer ? kBoxSide : variant.tiling.rows;
-  const int matrices = is_outer ? 1 : problem.num_layers * problem.groups.count;
-  const hw::Major major = problem.transpose_rhs ? hw::Major::kDepth : hw::Major::kColumns;
-  const Feed feed = make_feed({lhs.values, 1, num_rows, row_bytes, box_rows}, lhs.dtype,
-                              problem.rhs, matrices, major);
-  const int blocks =
-      std::min<int64_t>(variant.resident_blocks(stream), count_tiles(problem, is_outer));
-  variant.launch(stream, blocks,
-                 {problem, feed, is_outer, int(ceil_div(row_bytes, hw::kBoxBytes))});
+hw::TensorMapSpec in_boxes(const void* values, Dtype dtype, int height, int width, int box_rows) {
+  return {values, 1, uint64_t(height), uint64_t(width) * bytes_of(dtype), uint32_t(box_rows)};
+}
+
+Params make_params(const Variant& variant, const RaggedDot& problem, bool is_outer) {
+  const int num_rows = problem.groups.num_rows, groups = problem.groups.count;
+  const int box_rows = is_outer ? kBoxSide : variant.tiling.rows;
+  Params params = {problem};
+  params.is_outer = is_outer;
+  const auto set_term = [&](Term::Place place, const RaggedRows& rows, const Weights& weights) {
+    const bool is_update = place == Term::kUpdate;
+    const int matrices = is_outer ? 1 : is_update ? groups : problem.num_layers * groups;
+    const auto major = is_update || problem.transpose_rhs ? hw::Major::kDepth : hw::Major::kColumns;
+    const int height = height_of(rows, problem.groups);
+    const hw::TensorMapSpec boxes = in_boxes(rows.values, rows.dtype, height, rows.width, box_rows);
+    const int num_steps = ceil_div(boxes.row_bytes, hw::kBoxBytes);
+    params.terms[place] = {make_feed(boxes, rows.dtype, weights, matrices, major), num_steps,
+                           is_update};
+    params.num_steps += num_steps;
+    return place;
+  };
+  params.first_term = params.last_term = set_term(Term::kMain, problem.lhs, problem.rhs);
+  if (const RaggedUpdate& update = problem.update; update.low.values) {
+    params.first_term = set_term(Term::kUpdate, update.low, update.factors);
+  }
+  if (problem.second_lhs.values) {
+    params.last_term = set_term(Term::kSecond, problem.second_lhs, problem.second_rhs);
+  }
+  const auto map_of = [&](const void* kept) {
+    return hw::make_tensor_map(
+        in_boxes(kept, problem.out_dtype, num_rows, problem.out_width(), box_rows));
+  };
+  if (problem.through.gate) params.gate_map = map_of(problem.through.gate);
+  if (problem.through.up) params.up_map = map_of(problem.through.up);
+  return params;
+}
+
+void start(hw::Stream& stream, const Variant& variant, const Params& params) {
+  const int64_t tiles = count_tiles(params, params.is_outer);
+  variant.launch(stream, std::min<int64_t>(variant.resident_blocks(stream), tiles), params);
 }
 
 }  // namespace
@@ -74,20 +107,25 @@ std::vector<const Variant*> all_variants() {
 }
 
 std::vector<const Variant*> variants_for(const RaggedDot& problem) {
-  require(!problem.lhs.indices, "it gathers no rows");
-  require(!problem.second_lhs.values, "it adds no second product");
-  require(!problem.update.low.values, "it adds no update");
-  require(!problem.through.up, "it has no activation's gradient");
   const Dtype rows = problem.lhs.dtype, codes = problem.rhs.dtype;
   const bool decodes = is_16_bit(rows) && Decodable::has(codes);
   const bool fp8 = rows == Dtype::kE4m3 && problem.rhs.is_block_fp8() && problem.transpose_rhs;
   if (!decodes && !fp8 && !(is_16_bit(rows) && codes == rows)) throw no_kernel_for({codes, rows});
   require(!decodes || has_decoder(problem.rhs), "it takes e2m1 weights only as MXFP4 or NVFP4");
-  return variants_for(problem, false);
+  require(!fp8 || !problem.lhs.indices, "it gathers only 16-bit rows");
+  if (const RaggedRows& low = problem.update.low; low.values) {
+    require(is_16_bit(low.dtype), "it has no kernel for an update in ", name_of(low.dtype));
+    require_width("an update's rank", low.width, 8);
+  }
+  std::vector<const Variant*> variants = variants_for(problem, false);
+  if (!problem.through.up) return variants;
+  require(problem.through.rows != Dtype::kS8, "it does not round an intermediate to int8");
+  std::erase_if(variants,
+                [](const Variant* each) { return !has_activations(each->tiling.columns); });
+  return variants;
 }
 
 std::vector<const Variant*> variants_for(const RaggedOuter& problem) {
-  require(!problem.lhs.indices && !problem.rhs.indices, "it gathers no rows");
   require(is_16_bit(problem.lhs.dtype), "it has no kernel for ", name_of(problem.lhs.dtype),
           " rows");
   return variants_for(as_dot(problem), true);
@@ -98,11 +136,13 @@ void preload() {
 }
 
 void launch(hw::Stream& stream, const Variant& variant, const RaggedDot& problem) {
-  launch(stream, variant, problem, false);
+  start(stream, variant, make_params(variant, problem, false));
 }
 
 void launch(hw::Stream& stream, const Variant& variant, const RaggedOuter& problem) {
-  launch(stream, variant, as_dot(problem), true);
+  Params params = make_params(variant, as_dot(problem), true);
+  params.outer_rhs = problem.rhs;
+  start(stream, variant, params);
 }
 
 }  // namespace megamoe::ragged

@@ -10,11 +10,23 @@ namespace megamoe::ragged {
 
 inline constexpr int kMaxGroups = 1024;
 
-// The kernel's argument. An outer product's second operand is there as one matrix of weights.
-struct Params : RaggedDot {
+// One of the products that a tile sums.
+struct Term {
+  enum Place { kUpdate, kMain, kSecond };
+
   Feed feed;
-  bool is_outer;
   int num_steps;  // Not for an outer product, which has as many as its group's rows need.
+  bool is_update;
+};
+
+// The kernel's argument. An outer product's second operand is there as one matrix of weights too.
+struct Params : RaggedDot {
+  Term terms[3];
+  int first_term, last_term;  // Of those that there are
+  int num_steps;              // Of all terms
+  bool is_outer;
+  RaggedRows outer_rhs;
+  hw::TensorMap gate_map, up_map;  // Of `through`, for hints alone
 };
 
 using Variant = VariantOf<Params>;

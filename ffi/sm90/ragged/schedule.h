@@ -16,6 +16,11 @@ struct GroupTables {
 // An outer product's tile lies in the result's matrix for its group, and sums the group's rows.
 struct GroupTile : Tile {
   int group = 0, first_depth = 0, depth = 0;
+
+  // Of a product that is not outer: its share of the steps, and its matrix.
+  DEVICE Tile in(const Term& term) const {
+    return {first_row, rows, first_column, term.num_steps, term.is_update ? group : matrix};
+  }
 };
 
 template <class Tiling>
@@ -94,11 +99,12 @@ class Schedule {
     const int first_row =
         tables_.first_row[group] + (cell.row - tables_.first_tile[group]) * Tiling::kRows;
     const int layer = min(hw::load_constant(params_.layer), params_.num_layers - 1);
-    return {{.first_row = first_row,
-             .rows = tables_.first_row[group + 1] - first_row,
-             .first_column = cell.column * Tiling::kColumns,
-             .num_steps = group < count ? params_.num_steps : 0,
-             .matrix = (layer < 0 ? 0 : layer) * count + group}};
+    const Tile tile = {.first_row = first_row,
+                       .rows = tables_.first_row[group + 1] - first_row,
+                       .first_column = cell.column * Tiling::kColumns,
+                       .num_steps = group < count ? params_.num_steps : 0,
+                       .matrix = (layer < 0 ? 0 : layer) * count + group};
+    return {tile, group};
   }
 
   DEVICE GroupTile outer_tile(int idx) const {

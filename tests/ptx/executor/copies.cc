@@ -93,13 +93,15 @@ void after_earlier_copies(Thread& thread, std::function<void()> event) {
 
 void start_small_copy(Thread& thread, const Instruction& instruction) {
   const auto& operands = instruction.operands;
-  check(operands.size() == 3, "not modelled");
   const uint64_t address = thread.get(operands[0]), source = thread.get(operands[1]);
   const uint32_t bytes = thread.get(operands[2]);
+  const uint32_t read = operands.size() > 3 ? thread.get(operands[3]) : bytes;  // The rest is zero.
+  check(operands.size() <= 4 && (read == 0 || read == bytes), "not modelled");
   const SharedPlace place = shared_place(thread, instruction.space, address);
   uint8_t* to = access_memory(thread, instruction.space, address, bytes, Access::kWrite);
-  std::array<uint8_t, 16> data;
-  std::memcpy(&data, access_memory(thread, Space::kGlobal, source, bytes, Access::kRead), bytes);
+  std::array<uint8_t, 16> data = {};
+  if (read)
+    std::memcpy(&data, access_memory(thread, Space::kGlobal, source, bytes, Access::kRead), bytes);
   place.block->writes.add(place.offset, bytes, 1);
   after_earlier_copies(thread, [=] {
     std::memcpy(to, &data, bytes);

@@ -30,6 +30,7 @@ const std::pair<std::string, Op> kOps[] = {
     {"cp.async.bulk.prefetch.tensor", Op::kTmaPrefetch},
     {"cp.async.bulk.tensor", Op::kTma},
     {"cp.async.ca", Op::kCopy},
+    {"cp.async.cg", Op::kCopy},
     {"cp.async.mbarrier.arrive.noinc", Op::kCopyArrive},
     {"cp.async.wait_all", Op::kCopyWait},
     {"cvt", Op::kCvt},

@@ -1,0 +1,194 @@
+// Takes a math warp's totals back through the activation, as ActivationGradient describes.
+//
+// The totals pass through shared memory, so that each lane gets 8 neighbours and all of global
+// memory is touched in whole lines. That also lets one short loop serve every register.
+#pragma once
+
+#include "sm90/ragged/launch.h"
+#include "sm90/ragged/slopes.h"
+#include "sm90/row_store.h"
+
+namespace megamoe::ragged {
+
+// Each half of a tile must be one block of columns, which shares a scale and a part of dweights.
+constexpr bool has_activations(int tile_columns) { return tile_columns == 2 * kScaleBlock; }
+
+// For one lane: asks for gate and up while the tile is still being multiplied.
+template <class Tiling>
+DEVICE void prefetch_activation_inputs(const Params& params, const Tile& tile) {
+#pragma unroll 1
+  for (int column = 0; column < Tiling::kColumns; column += kBoxSide) {
+    const hw::BoxOrigin origin = {2 * (tile.first_column + column), tile.first_row, 0};
+    if (params.through.gate) hw::tma_prefetch(params.gate_map, origin);
+    hw::tma_prefetch(params.up_map, origin);
+  }
+}
+
+// In a turn, the warp takes one half of two rows.
+template <class Tiling, Dtype kType>
+class ActivationEpilogue {
+ public:
+  DEVICE ActivationEpilogue(const Params& params, const Tile& tile, int warp,
+                            RowStore::Staging& staging)
+      : params_(params), through_(params.through), tile_(tile), staging_(staging), warp_(warp) {}
+
+  DEVICE void run(const typename Tiling::Totals& totals) {
+    const bool has_two_halves = tile_.first_column + kScaleBlock < params_.out_width();
+    const int turns = (1 + has_two_halves) * kTurnsInHalf;
+    Inputs next = fetch(0);
+#pragma unroll 1
+    for (int turn = 0; turn < turns; ++turn) {
+      const Inputs inputs = next;
+      const auto fetch_next = [&] { next = turn + 1 < turns ? fetch(turn + 1) : Inputs{}; };
+      // Beside the decoders there are too few registers for two turns' inputs.
+      if constexpr (!Tiling::kDecodes) fetch_next();
+      if (turn % 2 == 0) stage(totals, turn / 2);
+      float intermediate[kRun];
+      store_gradients(turn, inputs, intermediate);
+      if constexpr (Tiling::kDecodes) fetch_next();
+      round_as_rows(intermediate);
+      store_weight_gradient(turn, intermediate);
+      if (through_.intermediate) store_weighted(turn, inputs.weight, intermediate);
+    }
+  }
+
+ private:
+  static constexpr int kRun = 8, kLanesInRow = kScaleBlock / kRun;
+  static constexpr int kTurnsInHalf = kWarpRows / 2, kStagedRows = 4;
+  static_assert(kStagedRows * kScaleBlock * sizeof(float) == sizeof(RowStore::Staging));
+  using Run = Packed<kType, kRun>;
+
+  struct Inputs {
+    Run gate, up;
+    float weight;
+  };
+
+  struct Place {
+    int row, column;
+    bool is_inside;
+  };
+
+  DEVICE Place place_in(unsigned turn) const {
+    const unsigned lane = own_lane();
+    const int row = warp_ * kWarpRows + turn % kTurnsInHalf * 2 + lane / kLanesInRow;
+    const int column =
+        tile_.first_column + turn / kTurnsInHalf * kScaleBlock + lane % kLanesInRow * kRun;
+    return {tile_.first_row + row, column, row < tile_.rows && column < params_.out_width()};
+  }
+
+  DEVICE int64_t element_at(Place place) const {
+    return int64_t{place.row} * params_.out_width() + place.column;
+  }
+
+  // Zeros give zeros in every result. They stand in past the edges, and past the last group.
+  DEVICE Inputs fetch(int turn) const {
+    const Place place = place_in(turn);
+    Inputs inputs = {};
+    if (!place.is_inside || tile_.num_steps == 0) return inputs;
+    if (through_.gate) inputs.gate.load(through_.gate, element_at(place));
+    inputs.up.load(through_.up, element_at(place));
+    inputs.weight = hw::load_constant(through_.weights + place.row);
+    return inputs;
+  }
+
+  // Each row permutes its runs, so that the four rows of one store fall in distinct banks.
+  template <int kCount>
+  DEVICE auto& staged(unsigned row, unsigned column) const {
+    float* start = reinterpret_cast<float*>(&staging_) + row * kScaleBlock + (column ^ row * kRun);
+    return *reinterpret_cast<hw::InShared<hw::Vector<uint32_t, kCount>>*>(start);
+  }
+
+  // The rows of two turns, which half of the lanes hold.
+  DEVICE void stage(const typename Tiling::Totals& totals, unsigned idx) {
+    const unsigned lane = own_lane(), row = fragment_row(0, lane);
+    hw::sync_warp();
+    with_either<0u, 1u, 2u, 3u>(idx / 2, [&](auto part) {
+      constexpr int kHalf = decltype(part)::value / 2, kRow = decltype(part)::value % 2;
+      if (row / kStagedRows != idx % 2) return;
+#pragma unroll
+      for (int pair = 0; pair < kScaleBlock / 8; ++pair) {
+        const float* values = totals[kHalf] + value_idx(pair, kRow);
+        staged<2>(row % kStagedRows, fragment_column(pair, lane)) =
+            Packed<Dtype::kF32, 2>::from(values).vectors[0];
+      }
+    });
+    hw::sync_warp();
+  }
+
+  // The lane's totals: the intermediate's gradient, before its routing weight.
+  DEVICE Packed<Dtype::kF32, kRun> unweighted(unsigned turn) const {
+    const unsigned lane = own_lane();
+    const unsigned row = turn % 2 * 2 + lane / kLanesInRow, column = lane % kLanesInRow * kRun;
+    return {{staged<4>(row, column), staged<4>(row, column + 4)}};
+  }
+
+  DEVICE void store_gradients(int turn, const Inputs& inputs, float (&intermediate)[kRun]) const {
+    const auto gradient = unweighted(turn);
+    Run dgate, dup;
+    with_slopes(through_.activation, [&](auto slopes_at) {
+      float along_gate[kRun], along_up[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const Slopes slopes = slopes_at(inputs.gate[i], inputs.up[i]);
+        const float weighted = inputs.weight * gradient[i];
+        intermediate[i] = slopes.value;
+        along_gate[i] = weighted * slopes.along_gate, along_up[i] = weighted * slopes.along_up;
+      }
+      dgate = Run::from(along_gate), dup = Run::from(along_up);
+    });
+    const Place place = place_in(turn);
+    if (!place.is_inside) return;
+    if (through_.dgate) dgate.store(through_.dgate, element_at(place));
+    dup.store(params_.out, element_at(place));
+  }
+
+  DEVICE void store_weight_gradient(int turn, const float (&intermediate)[kRun]) const {
+    const auto gradient = unweighted(turn);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) sum = fmaf(gradient[i], intermediate[i], sum);
+#pragma unroll
+    for (int distance = 1; distance < kLanesInRow; distance *= 2) {
+      sum += hw::shuffle(sum, hw::lane_idx() ^ distance);
+    }
+    const Place place = place_in(turn);
+    if (!place.is_inside || place.column % kScaleBlock != 0) return;
+    const int64_t part = place.column / kScaleBlock;
+    hw::store(through_.dweights + part * params_.groups.num_rows + place.row, sum);
+  }
+
+  DEVICE void store_weighted(int turn, float weight, float (&intermediate)[kRun]) const {
+#pragma unroll
+    for (float& value : intermediate) value *= weight;
+    const Place place = place_in(turn);
+    if (place.is_inside) Run::from(intermediate).store(through_.intermediate, element_at(place));
+  }
+
+  DEVICE void round_as_rows(float (&values)[kRun]) const {
+    if (through_.rows == Dtype::kE4m3) {
+      float amax = 0;
+#pragma unroll
+      for (float value : values) amax = hw::max_nan(amax, fabsf(value));
+      const float scale = block_scale<kLanesInRow>(amax), inverse = hw::fast_reciprocal(scale);
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        const auto codes =
+            hw::unpack_e4m3(hw::pack_e4m3(values[i] * inverse, values[i + 1] * inverse));
+        values[i] = codes.at[0] * scale, values[i + 1] = codes.at[1] * scale;
+      }
+      // Until it has its routing weight, a scaled row may be beyond float16's range.
+      if (kType == Dtype::kF16) return;
+    }
+    const Run rounded = Run::from(values);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = rounded[i];
+  }
+
+  const Params& params_;
+  const ActivationGradient& through_;
+  const Tile& tile_;
+  RowStore::Staging& staging_;
+  const int warp_;
+};
+
+}  // namespace megamoe::ragged
