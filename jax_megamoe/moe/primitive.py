@@ -78,7 +78,7 @@ def _kept_shapes(operands: Operands, options: Options) -> Any:
 
     exchange = choose_exchange(operands, options)
     stacks = filter(None, (operands.experts, operands.shared))
-    return tuple(map(inward, stacks, capacities(operands, exchange.rows, exchange.spread)))
+    return tuple(map(inward, stacks, capacities(exchange.slots, exchange.spread, operands.shared)))
 
 
 def _title(operands: Operands, options: Options) -> str:

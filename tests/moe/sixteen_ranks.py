@@ -20,7 +20,7 @@ import jax_megamoe as mm  # noqa: E402
 GATHER, TO_ALL = "all_gather", "all_to_all"
 
 mesh = make_mesh("cpu", (4, 4), ("host", "ep"), jax.sharding.AxisType.Auto)
-case, shared = small_case(16 * 64, experts=32), float_experts(1, 64, 64)
+case, shared = small_case(16 * 64, experts=32, top_k=3), float_experts(1, 64, 64)
 alone = with_gradients(lambda *args: mm.mega_moe(*args[:4], shared=args[4]))
 for exchange in (None, GATHER, (TO_ALL, GATHER), (TO_ALL, TO_ALL), (GATHER, TO_ALL)):
     layer = with_gradients(sharded_layer(mesh, ("host", "ep"), exchange=exchange))

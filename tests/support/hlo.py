@@ -9,6 +9,13 @@ _CALLED = re.compile(
     r"(?:calls|to_apply|body|condition|\w+_computations?)=\{?((?:%[\w.-]+(?:, )?)+)"
 )
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter", "ragged-all-to-all", "send", "recv")
+# What a rank receives, over the size of the result.
+_SHARE = {
+    "all-gather": lambda ranks: 1 - 1 / ranks,
+    "all-to-all": lambda ranks: 1 - 1 / ranks,
+    "all-reduce": lambda ranks: 2 - 2 / ranks,
+    "reduce-scatter": lambda ranks: ranks - 1,
+}
 # These name buffers that other instructions write.
 _VIEWS = ("parameter", "tuple", "get-tuple-element", "bitcast", "while", "call", "conditional")
 
@@ -135,6 +142,20 @@ class Program:
         """Their kinds, in order."""
         moving = [step.instruction for step in self.steps if self._communicates(step.instruction)]
         return [i.opcode.removesuffix("-start") for i in moving if i.opcode != "async-start"]
+
+    def bytes_received(self, ranks):
+        """By one rank, in collectives over that many, where no loop of unknown length is entered.
+
+        A sum is taken to go round a ring, which moves the fewest bytes.
+        """
+        total = 0
+        for step in self.steps:
+            kind, arrays = step.instruction.opcode.removesuffix("-start"), step.instruction.results
+            if kind in _SHARE and all(i.opcode != "while" or i.trip_count for i in step.inside):
+                is_pair = step.instruction.opcode.endswith("-start") and kind != "all-reduce"
+                results = arrays[len(arrays) // 2 :] if is_pair else arrays
+                total += step.times * _SHARE[kind](ranks) * sum(array.nbytes for array in results)
+        return total
 
     @property
     def host_waits(self):

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_megamoe.moe.experts import Experts
 from jax_megamoe.moe.operands import Operands, routed_to_all
 from jax_megamoe.moe.slots import Slots
 from jax_megamoe.moe.turns import Sums, in_turns
@@ -50,20 +51,18 @@ class Chunks:
         return self._is_ours.sum(axis=1, dtype=jnp.int32).cumsum(dtype=jnp.int32)
 
 
-def capacities(operands: Operands, num_tokens: int, spread: int) -> list[int]:
+def capacities(slots: tuple[int, ...], spread: int, shared: Experts | None) -> list[int]:
     """Rows enough unless the routing is far from even: for routed experts, and any shared ones."""
-    top_k = operands.tokens.ids.shape[1]
+    num_tokens, top_k = slots
     fair_share = num_tokens * top_k / spread
     routed = min(num_tokens * top_k, max(int(1.25 * fair_share + 4 * fair_share**0.5), top_k))
-    if operands.shared is None:
-        return [routed]
-    return [routed, -(-num_tokens // spread) * operands.shared.num_experts]
+    return [routed, -(-num_tokens // spread) * shared.num_experts] if shared else [routed]
 
 
 def chunks_of(operands: Operands, spread: int) -> list[Chunks]:
     """Of the routed experts' slots, and of the shared ones' if there are any."""
     tokens, shared = operands.tokens, operands.shared
-    rows, *of_shared = capacities(operands, len(tokens.ids), spread)
+    rows, *of_shared = capacities(tokens.ids.shape, spread, shared)
     found = [Chunks(tokens.ids, operands.experts.num_experts, rows, rows < tokens.ids.size)]
     if shared is not None:
         found.append(

@@ -1,11 +1,12 @@
 """Chooses a call's hops, and the size of their buffers, from static sizes alone."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 from jax_megamoe.moe.exchange.all_gather import AllGather
 from jax_megamoe.moe.exchange.all_to_all import AllToAll
-from jax_megamoe.moe.exchange.route import Exchange, Hop, spread_of
+from jax_megamoe.moe.exchange.route import Exchange, Hop
 from jax_megamoe.moe.operands import ExchangeName, Operands, Options
 from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks
 
@@ -52,9 +53,11 @@ def choose_exchange(operands: Operands, options: Options) -> Exchange:
 
     peers = options.workspace.axes if options.workspace else options.axes
     inner = tuple(hop for hop in hops if hop.axes[0] in peers)
-    spread = spread_of(rows, num_tokens, options.replicated_axes)
     outer = tuple(hops[: len(hops) - len(inner)])
-    return Exchange(outer, inner, rows, spread if options.axes else options.spread)
+    own_slots = Fraction(num_tokens * top_k, count_ranks(options.replicated_axes) * options.spread)
+    if any(isinstance(hop, AllToAll) for hop in hops):
+        top_k = min(top_k, operands.experts.num_experts)
+    return Exchange(outer, inner, (rows, top_k), own_slots)
 
 
 def _named_hops(options: Options) -> list[tuple[Axes, str | None]]:

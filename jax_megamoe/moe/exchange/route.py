@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import math
+from fractions import Fraction
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,6 +12,7 @@ from jax import lax
 from jax_megamoe.moe.arithmetic import narrowed
 from jax_megamoe.moe.exchange.all_gather import AllGather
 from jax_megamoe.moe.exchange.all_to_all import AllToAll
+from jax_megamoe.moe.exchange.merging import with_merged_slots
 from jax_megamoe.moe.exchange.traffic import note_hop
 from jax_megamoe.moe.turns import Step, Sums, Work
 from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks, vary_alike
@@ -25,14 +28,19 @@ class Exchange:
     Attributes:
         outer: The hops that lead to the ranks of a workspace.
         inner: The rest, whose place a kernel may take.
-        rows: How many tokens a rank has after all the hops.
-        spread: As in `Options`, for those tokens.
+        slots: The shape of a rank's ids once the tokens have arrived.
+        own_slots: How many of those fall on its experts with even routing.
     """
 
     outer: tuple[Hop, ...]
     inner: tuple[Hop, ...]
-    rows: int
-    spread: int
+    slots: tuple[int, int]
+    own_slots: Fraction
+
+    @property
+    def spread(self) -> int:
+        """As in `Options`, once the tokens have arrived."""
+        return _spread(math.prod(self.slots), self.own_slots)
 
     def around(self, step: Step, work: Work, with_peers: Step | None = None) -> Sums:
         """What all ranks' `step`s make of this rank's tokens.
@@ -43,24 +51,25 @@ class Exchange:
         """
         if not work.options.axes:
             return step(work)
-        num_tokens = len(work.operands.tokens.ids)
 
         def on_one_rank(work: Work) -> Sums:
-            return step(_arrived(work, work.options.axes, num_tokens))
+            work = _arrived(work, work.options.axes, self.spread)
+            is_merged = work.operands.tokens.ids.shape != self.slots
+            return with_merged_slots(step, work) if is_merged else step(work)
 
         def within_host(work: Work) -> Sums:
             if with_peers and (workspace := work.options.workspace):
+                outer_axes = work.options.axes[: -len(workspace.axes)]
+                spread = _spread(work.operands.tokens.ids.size, self.own_slots)
                 with contextlib.suppress(Refused):
-                    outer_axes = work.options.axes[: -len(workspace.axes)]
-                    return with_peers(_arrived(work, outer_axes, num_tokens))
+                    return with_peers(_arrived(work, outer_axes, spread))
             return _through(self.inner, on_one_rank, work)
 
         return _through(self.outer, within_host, work)
 
 
-def spread_of(rows: int, num_tokens: int, replicated_axes: Axes) -> int:
-    """With even routing a rank's experts get as many slots as one rank's tokens have."""
-    return max(rows * count_ranks(replicated_axes) // num_tokens, 1)
+def _spread(slots: int, own_slots: Fraction) -> int:
+    return max(slots // own_slots, 1)
 
 
 def _through(hops: tuple[Hop, ...], step: Step, work: Work) -> Sums:
@@ -74,7 +83,7 @@ def _through(hops: tuple[Hop, ...], step: Step, work: Work) -> Sums:
     return hops[0].around(functools.partial(_through, hops[1:], step), work)
 
 
-def _arrived(work: Work, axes: Axes, num_tokens: int) -> Work:
+def _arrived(work: Work, axes: Axes, spread: int) -> Work:
     """The work of the ranks that are at one place along `axes`, with ids counted from theirs."""
     if not axes:
         return work
@@ -87,7 +96,7 @@ def _arrived(work: Work, axes: Axes, num_tokens: int) -> Work:
         run_length = -(-len(tokens.ids) // count_ranks(axes))
         runs = jnp.arange(len(tokens.ids), dtype=jnp.int32) // run_length
         tokens = tokens._replace(use_shared=runs == index)
-    alone = options.on_one_rank(spread_of(len(tokens.ids), num_tokens, options.replicated_axes))
+    alone = options.on_one_rank(spread)
     if rest:
         alone = dataclasses.replace(alone, axes=rest, token_axes=rest, workspace=options.workspace)
     operands, dy = vary_alike((operands._replace(tokens=tokens), work.dy))
