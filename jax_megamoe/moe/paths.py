@@ -1,5 +1,7 @@
 """Lowers the forward pass: by a fused kernel where one takes it, and otherwise composed."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_megamoe.moe.composed.chunks import chunks_of
 from jax_megamoe.moe.composed.forward import forward
 from jax_megamoe.moe.exchange import choose_exchange, traffic
-from jax_megamoe.moe.kernel import moe_call
-from jax_megamoe.moe.operands import Operands, Options, Tokens, as_computed
+from jax_megamoe.moe.exchange.all_gather import ids_of_all_ranks
+from jax_megamoe.moe.kernel import Keep, moe_call
+from jax_megamoe.moe.operands import Kept, Operands, Options, Tokens, as_computed
 from jax_megamoe.moe.turns import Sums, Work
 from jax_megamoe.runtime import account, choice
+from jax_megamoe.runtime.axes import count_ranks
 from jax_megamoe.runtime.backends import BACKENDS, NATIVE
 from jax_megamoe.runtime.choice import Refused
 
@@ -33,10 +38,16 @@ def check_either_path(implementation: str, operands: Operands, options: Options)
 def lower(masters: Operands, options: Options, platform: str) -> tuple[Any, Any]:
     choice.require_here(options.implementation, platform)
     work = Work(as_computed(masters, options.arithmetic), options)
-    steps = functools.partial(_on_one_rank, platform), functools.partial(_with_peers, platform)
-    sums = choose_exchange(masters, options).around(steps[0], work, steps[1])
-    traffic.note_sums(work)
-    return sums.by_token, sums.kept
+    exchange, y, kept = choose_exchange(masters, options), None, None
+    if options.gives_y:
+        alone, with_peers = (functools.partial(f, platform) for f in (_on_one_rank, _with_peers))
+        y, _, kept = exchange.around(alone, work, with_peers)
+        traffic.note_sums(work)
+    if options.gives_kept and kept is None:
+        account.note("path", "composed, for gate and up")
+        again = Work(work.operands, dataclasses.replace(options, gives_y=False))
+        kept = exchange.around(forward, again).kept
+    return y, kept
 
 
 def _on_one_rank(platform: str, work: Work) -> Sums:
@@ -84,6 +95,10 @@ def _fused(platform: str, work: Work) -> Sums:
     def attempt(implementation: str) -> Any:
         if options.workspace is not None and not BACKENDS[implementation].is_hopper:
             raise Refused("it reaches no peers")
+        if options.gives_kept:  # If only that is refused, y must still have this kernel's bits.
+            with contextlib.suppress(Refused):
+                results = moe_call(implementation, operands, options, keep=_places(work)).run()
+                return Sums(results["y"], kept=_kept_among(results))
         return Sums(moe_call(implementation, operands, options).run()["y"])
 
     sums = choice.first_that_takes(
@@ -91,3 +106,20 @@ def _fused(platform: str, work: Work) -> Sums:
     )
     account.note("path", path)
     return sums
+
+
+def _places(work: Work) -> list[Keep]:
+    """Where the backward pass will look for each slot: in the first chunk of its sorted rows."""
+    operands, options, _ = work
+    found = chunks_of(operands, options.spread)
+    if options.workspace is not None:
+        tokens = operands.tokens._replace(ids=ids_of_all_ranks(work))
+        gathered = operands._replace(tokens=tokens, shared=None)
+        (found[0],) = chunks_of(gathered, count_ranks(options.axes))
+    return [Keep(chunks.after(0).row_of_slot, chunks.capacity) for chunks in found]
+
+
+def _kept_among(results: dict[str, jax.Array]) -> Kept:
+    names = ([prefix + name for name in ("kept.gate", "kept.up")] for prefix in ("", "shared."))
+    found = (tuple(results[name] for name in pair if name in results) for pair in names)
+    return tuple(filter(None, found))

@@ -1,15 +1,17 @@
 """The `mega_moe` primitive: its results, its batching, and what its derivative keeps."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_megamoe.moe.arithmetic import Arithmetic, is_converted
 from jax_megamoe.moe.composed.backward import backward
 from jax_megamoe.moe.composed.chunks import capacities
-from jax_megamoe.moe.exchange import choose_exchange
+from jax_megamoe.moe.exchange import choose_exchange, only_gathers
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.operands import Kept, Operands, Options
 from jax_megamoe.moe.paths import check_either_path, lower
@@ -84,7 +86,9 @@ def _kept_shapes(operands: Operands, options: Options) -> Any:
 def _title(operands: Operands, options: Options) -> str:
     x, up = account.spelled(operands.tokens.x), account.spelled(operands.experts.up)
     top_k, rows = operands.tokens.ids.shape[1], options.arithmetic.rows
-    return f"mega_moe of {x} by experts of {up}, with top_k={top_k} and rows in {rows}"
+    kept = ", keeping gate and up" if options.gives_y else ", for gate and up alone"
+    title = f"mega_moe of {x} by experts of {up}, with top_k={top_k} and rows in {rows}"
+    return title + kept * options.gives_kept
 
 
 def _batch(operands: Operands, batched: Operands, options: Options) -> _Results:
@@ -107,11 +111,31 @@ def _batch(operands: Operands, batched: Operands, options: Options) -> _Results:
     return _bind(operands, options)[0].reshape(shape), None
 
 
+def _keeping(operands: Operands, options: Options) -> tuple[_Results, Operands]:
+    """The forward pass under `grad`, and the operands of the backward pass."""
+    workspace = options.workspace
+    # A kernel with peers numbers its rows as only an all-gather over those same ranks does.
+    if workspace and (workspace.axes != options.axes or not only_gathers(options)):
+        return _bind(operands, options), operands
+    y, kept = _bind(operands, dataclasses.replace(options, gives_kept=True))
+    results = y, kept if options.gives_kept else None
+    return results, operands._replace(kept=checkpoint_name(kept, "moe_gate_up"))
+
+
+def _pruned(options: Options, is_used: _Results) -> tuple[Options, _Results]:
+    """Under `jax.checkpoint`, the first pass needs only y, and the second often does not."""
+    y, kept = is_used
+    gives_kept = any(jax.tree.leaves(kept))
+    options = dataclasses.replace(options, gives_y=bool(y), gives_kept=gives_kept)
+    return options, (y, jax.tree.map(lambda _: gives_kept, kept))
+
+
 _bind = define_primitive(
     "mega_moe",
     title=_title,
     result=_result,
     lower=lower,
     batch=_batch,
-    derivative=Derivative(backward),
+    derivative=Derivative(backward, keeping=_keeping),
+    pruned=_pruned,
 )

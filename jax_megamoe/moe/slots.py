@@ -46,14 +46,6 @@ class Slots:
         """`[T, K]` to `[capacity]`."""
         return take(values.ravel(), self._slot_of_row)
 
-    def padded_with_zeros(self, rows: jax.Array) -> jax.Array:
-        """Past the last group."""
-        return jnp.where(self.rows_of_slots(self._used)[:, None], rows, 0)
-
-    def padded_with_first(self, rows: jax.Array) -> jax.Array:
-        """For a function that is summed over rows, and may have no finite slope on padding."""
-        return jnp.where(self.rows_of_slots(self._used)[:, None], rows, rows[:1])
-
     def slots_of_rows(self, values: jax.Array) -> jax.Array:
         """`[capacity]` to `[T, K]`."""
         return jnp.where(self._used, take(values, self._row_of_slot), 0)

@@ -10,7 +10,6 @@ from jax import P, ShapeDtypeStruct
 from support import h100
 
 import jax_megamoe as mm
-from jax_megamoe.runtime import kernel_call
 
 GIB, TOKENS, HIDDEN, BOTH = 1 << 30, 4096, 7168, ("host", "ep")
 

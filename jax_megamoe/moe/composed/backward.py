@@ -1,7 +1,7 @@
 """The backward pass, straight through every rounding.
 
-It starts from the layer's inputs. It needs gate and up again, but not down: the routing weight's
-gradient comes from the intermediate.
+It starts from the layer's inputs, and from gate and up, which it computes again where they were not
+kept. It does not need down's results: the routing weight's gradient comes from the intermediate.
 """
 
 import dataclasses
@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_megamoe.moe.activations import FUSED
 from jax_megamoe.moe.callables import activate
 from jax_megamoe.moe.composed.branch import Branch, branches, weights_of
-from jax_megamoe.moe.composed.projection import Rows, Weights
+from jax_megamoe.moe.composed.projection import Projection, Weights, rows_gradient
 from jax_megamoe.moe.exchange import choose_exchange
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
@@ -24,8 +25,10 @@ from jax_megamoe.moe.slots import Slots
 from jax_megamoe.moe.turns import Sums, Work
 from jax_megamoe.quant import is_quantized
 from jax_megamoe.quant.qtypes import widened
-from jax_megamoe.runtime.arguments import for_partial_sums, promoted, values
-from jax_megamoe.runtime.rows import as_rows
+from jax_megamoe.ragged.activation import through_activation
+from jax_megamoe.ragged.gather import take
+from jax_megamoe.ragged.operands import Activated, Gathered, Gradients
+from jax_megamoe.runtime.arguments import for_partial_sums, promoted
 
 _F32 = np.dtype(jnp.float32)
 _ABSENT: Any = None  # The gradient of an integer.
@@ -81,44 +84,31 @@ def _requests(masters: Operands, wanted: Operands) -> list[_Request]:
 
 
 def _through_chunk(work: Work, request: _Request, branch: Branch, slots: Slots) -> Sums:
-    arguments, options, dy = work.operands.activation_arguments, work.options, work.dy
-    inward, dtype, x = branch.projections(slots), branch.dtype, branch.tokens.x
+    inward, dtype, wanted = branch.projections(slots), branch.dtype, request.projections
     down = inward.pop("down")
-    rows = branch.rows_of(x, slots)
-    inputs = list(map(widened, branch.kept or [each(rows, _F32) for each in inward.values()]))
-    lows = {name: projection.low(rows) for name, projection in inward.items()}
-    dresults = branch.rows_of(dy, slots).floats
-    weights = slots.rows_of_slots(branch.tokens.weights)[:, None]
-
-    if arguments is not None:
-        inputs = [slots.padded_with_first(each) for each in inputs]
-    function = functools.partial(activate, options.activation)
-    intermediate, pull_back = jax.vjp(function, arguments, inputs)
-    rounded = Rows.of(as_rows(intermediate, options.arithmetic.rows), dtype)
-    # Until it has its routing weight, a scaled row may be beyond float16's range.
-    intermediate = values(rounded.rounded, for_partial_sums(dtype)).astype(_F32)
-
+    rows, dresults = branch.rows_of(branch.tokens.x, slots), Gathered(work.dy, slots.token_of_row)
     # The routing weight goes on the narrow side of down, so dy's rows are used as they are.
-    unweighted = down.rows_gradient(dresults, _F32)
-    dweights = (unweighted * intermediate).sum(axis=1)
+    weights = slots.rows_of_slots(branch.tokens.weights)
+    activated = Activated(
+        inputs=branch.kept or tuple(projection(rows, dtype) for projection in inward.values()),
+        weights=weights,
+        activation=work.options.activation,
+        rows=work.options.arithmetic.rows,
+        wants_intermediate=bool(jax.tree.leaves(wanted["down"]._replace(bias=None))),
+    )
+    (douts, dweights, intermediate), darguments = _through_down(work, down, activated, dresults)
     if down.weights.bias is not None:
-        dweights += (widened(dresults) * down.bias_of_rows()).sum(axis=1)
-    darguments, dinputs = pull_back(slots.padded_with_zeros(weights * unweighted))
-    douts = {name: dinput.astype(dtype) for name, dinput in zip(inward, dinputs, strict=True)}
+        dweights += (take(widened(work.dy), slots.token_of_row) * down.bias_of_rows()).sum(axis=1)
 
     dprojections = {
-        name: each.weights_gradient(rows.floats, lows[name], douts[name], request.projections[name])
-        for name, each in inward.items()
+        name: projection.weights_gradient(rows.floats, dout, wanted[name])
+        for (name, projection), dout in zip(inward.items(), douts, strict=True)
     }
-    dprojections["down"] = down.weights_gradient(
-        intermediate, down.low(rounded), dresults, request.projections["down"], weights
-    )
+    by_row = weights[:, None]
+    dprojections["down"] = down.weights_gradient(intermediate, dresults, wanted["down"], by_row)
     dx = None
     if request.x is not None:
-        drows = (
-            projection.rows_gradient(douts[name], dtype) for name, projection in inward.items()
-        )
-        dx = functools.reduce(jnp.add, map(slots.sum_by_token, drows))
+        dx = slots.sum_by_token(rows_gradient(list(inward.values()), douts, dtype))
         dx = dx.astype(for_partial_sums(promoted(request.x, dtype)))
 
     def if_wanted(gradient: jax.Array, wanted: Any) -> jax.Array | None:
@@ -127,6 +117,25 @@ def _through_chunk(work: Work, request: _Request, branch: Branch, slots: Slots) 
     dslots = None if request.slot_weights is None else slots.slots_of_rows(dweights)
     darguments = jax.tree.map(if_wanted, darguments, request.activation_arguments)
     return Sums(Tokens(dx, _ABSENT, dslots), (dprojections, darguments))
+
+
+def _through_down(
+    work: Work, down: Projection, activated: Activated, dresults: Gathered
+) -> tuple[Gradients, Any]:
+    """The gradients between the projections, and those of a user's activation's own arrays."""
+    if type(activated.activation) in FUSED:
+        return down.gradient_through(activated, dresults), None
+
+    def function(arguments: Any, *inputs: jax.Array) -> jax.Array:
+        return activate(work.options.activation, arguments, list(inputs))
+
+    with_arrays = jax.tree_util.Partial(function, work.operands.activation_arguments)
+    gradients, dfunction = through_activation(
+        rows_gradient([down], [dresults], _F32),
+        dataclasses.replace(activated, activation=with_arrays),
+        down.slots.group_sizes.sum(dtype=jnp.int32),
+    )
+    return gradients, dfunction.args[0]
 
 
 def _as_operands(sums: Sums, masters: Operands, options: Options) -> Operands:

@@ -14,8 +14,7 @@ from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import Operands, Options, Tokens, routed_to_all
 from jax_megamoe.moe.slots import Slots
 from jax_megamoe.moe.turns import Sums
-from jax_megamoe.ragged.gather import take_rows
-from jax_megamoe.ragged.operands import Provider
+from jax_megamoe.ragged.operands import Gathered, Provider
 from jax_megamoe.runtime.rows import as_rows
 
 
@@ -38,8 +37,7 @@ class Branch:
 
     def rows_of(self, tokens: Any, slots: Slots) -> Rows:
         """`[T, width]` to `[capacity, width]`."""
-        rows = Rows.of(tokens, self.dtype)
-        return take_rows(rows, slots.token_of_row, self.provider.implementation)
+        return Rows(*(Gathered(each, slots.token_of_row) for each in Rows.of(tokens, self.dtype)))
 
     def projections(self, slots: Slots) -> dict[str, Projection]:
         """Gate if there is one, then up, then down."""

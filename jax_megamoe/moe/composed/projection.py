@@ -10,7 +10,7 @@ import numpy as np
 from jax_megamoe.moe.slots import Slots
 from jax_megamoe.ragged import primitive as ragged
 from jax_megamoe.ragged.gather import take
-from jax_megamoe.ragged.operands import Operands, Provider, Update
+from jax_megamoe.ragged.operands import Activated, Gradients, Operands, Provider, Update
 from jax_megamoe.runtime.arguments import values
 
 _F32 = np.dtype(jnp.float32)
@@ -26,10 +26,10 @@ class Weights(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The same rows in two forms. XLA computes only those that are used."""
+    """The same rows in two forms, which may be `Gathered`. XLA computes only what is used."""
 
     rounded: Any  # As the arithmetic has them, for the matrix.
-    floats: jax.Array  # For adapters and gradients.
+    floats: Any  # For adapters and gradients.
 
     @staticmethod
     def of(rounded: Any, dtype: np.dtype) -> "Rows":
@@ -55,61 +55,70 @@ class Projection:
 
     def __call__(self, rows: Rows, out_dtype: np.dtype) -> jax.Array:
         _, bias, adapter = self.weights
-        update = adapter and self._update(self.low(rows), adapter[1], self.adapter_scale, _F32)
-        dtype = out_dtype if bias is None else _F32
-        total = self._times_matrix(rows.rounded, self.is_out_in, update, dtype)
-        return total if bias is None else (total + self.bias_of_rows()).astype(out_dtype)
-
-    def low(self, rows: Rows) -> Any:
-        """The rows after the adapter's first factor, or `None` with no adapter."""
-        adapter = self.weights.adapter
-        return adapter and self._times_factor(rows.floats, adapter[0], True)
+        update = adapter and self._update(self._low(rows.floats), adapter[1], self.adapter_scale)
+        operands = self._operands(rows.rounded, update)
+        if bias is None:
+            return ragged.dot(operands, self.is_out_in, out_dtype, self.provider)
+        total = ragged.dot(operands, self.is_out_in, _F32, self.provider)
+        return (total + self.bias_of_rows()).astype(out_dtype)
 
     def bias_of_rows(self) -> jax.Array:
         bias = self.weights.bias
         return take(bias if self.layer is None else bias[self.layer], self.slots.expert_of_row)
 
-    def rows_gradient(self, dout: jax.Array, out_dtype: np.dtype) -> jax.Array:
-        adapter = self.weights.adapter
-        update = adapter and self._update(self._dlow(dout), adapter[0].mT, 1, out_dtype)
-        return self._times_matrix(dout, not self.is_out_in, update, out_dtype)
+    def gradient_through(self, activated: Activated, dout: Any) -> Gradients:
+        """The rows' gradient, taken on through the activation that made them."""
+        operands = self._backward(dout, _F32)._replace(activated=activated)
+        return ragged.dot_through_activation(operands, not self.is_out_in, self.provider)
 
-    def weights_gradient(
-        self, rows: jax.Array, low: Any, dout: jax.Array, dtypes: Weights, factors: Any = None
-    ) -> Weights:
-        """Of each weight for which `dtypes` names a dtype. `factors` weigh the rows of `dout`."""
-
-        def weighted(side: jax.Array) -> jax.Array:
-            return (side if factors is None else factors * side.astype(_F32)).astype(self.dtype)
-
+    def weights_gradient(self, rows: Any, dout: Any, dtypes: Weights, ones: Any = 1.0) -> Weights:
+        """Of each weight for which `dtypes` names a dtype. `ones` is what multiplied the bias."""
         dmatrix = dbias = dadapter = None
         if dtypes.matrix is not None:
-            sides = (dout, weighted(rows)) if self.is_out_in else (weighted(rows), dout)
-            dmatrix = self._outer(*sides, dtypes.matrix)
+            dmatrix = self._outer(*(dout, rows) if self.is_out_in else (rows, dout), dtypes.matrix)
         if dtypes.bias is not None:
-            ones = jnp.ones_like(dout, _F32, shape=(len(dout), _LEAST_WIDTH))
-            dbias = self._outer(weighted(ones), dout, _F32)[:, 0]
+            like = self.slots.expert_of_row
+            columns = jnp.zeros_like(like, _F32, shape=(len(like), _LEAST_WIDTH)) + ones
+            dbias = self._outer(columns.astype(self.dtype), dout, _F32)[:, 0]
         if jax.tree.leaves(dtypes.adapter):
             # The narrow side comes first, since a CPU transposes that one.
             a, b = self.weights.adapter
-            da = self._outer(self._dlow(dout).astype(self.dtype), weighted(rows), a.dtype)
-            dadapter = da, self._outer(weighted(self.adapter_scale * low), dout, b.dtype).mT
+            low, dlow = self.adapter_scale * self._low(rows), self._dlow(dout)
+            da = self._outer(dlow.astype(self.dtype), rows, a.dtype)
+            dadapter = da, self._outer(low.astype(self.dtype), dout, b.dtype).mT
         return Weights(dmatrix, dbias, dadapter)
 
-    def _dlow(self, dout: jax.Array) -> jax.Array:
+    def _backward(self, dout: Any, main: np.dtype) -> Operands:
+        """Of the product that gives the rows' gradient."""
+        adapter = self.weights.adapter
+        update = adapter and self._update(self._dlow(dout), adapter[0].mT, 1, main)
+        return self._operands(dout, update)
+
+    def _low(self, rows: Any) -> jax.Array:
+        return self._times_factor(rows, self.weights.adapter[0], True)
+
+    def _dlow(self, dout: Any) -> jax.Array:
         """Asked for twice, and computed once: XLA merges equal calls."""
         return self.adapter_scale * self._times_factor(dout, self.weights.adapter[1], False)
 
-    def _update(self, low: jax.Array, factor: jax.Array, scale: float, main: np.dtype) -> Update:
+    def _update(self, low: Any, factor: jax.Array, scale: float, main: np.dtype = _F32) -> Update:
         return Update(low.astype(self.dtype), factor.astype(self.dtype), scale, main)
 
-    def _times_matrix(self, rows: Any, transpose: bool, update: Any, dtype: np.dtype) -> jax.Array:
-        operands = Operands(rows, self.weights.matrix, self.slots.group_sizes, self.layer, update)
-        return ragged.dot(operands, transpose, dtype, self.provider)
+    def _operands(self, rows: Any, update: Update | None) -> Operands:
+        return Operands(rows, self.weights.matrix, self.slots.group_sizes, self.layer, update)
 
-    def _times_factor(self, rows: jax.Array, factor: jax.Array, transpose: bool) -> jax.Array:
+    def _times_factor(self, rows: Any, factor: jax.Array, transpose: bool) -> jax.Array:
         operands = Operands(rows, factor.astype(self.dtype), self.slots.group_sizes)
         return ragged.dot(operands, transpose, _F32, self.provider.lenient())
 
-    def _outer(self, lhs: jax.Array, rhs: jax.Array, out_dtype: np.dtype) -> jax.Array:
+    def _outer(self, lhs: Any, rhs: Any, out_dtype: np.dtype) -> jax.Array:
         return ragged.outer(Operands(lhs, rhs, self.slots.group_sizes), out_dtype, self.provider)
+
+
+def rows_gradient(projections: list[Projection], douts: Any, dtype: np.dtype) -> jax.Array:
+    """Of the rows that one projection took, or that two shared. It is one product."""
+    first, *others = (p._backward(dout, dtype) for p, dout in zip(projections, douts, strict=True))
+    if updates := [each.update for each in (first, *others) if each.update]:
+        first = first._replace(update=jax.tree.map(lambda *all: jnp.concatenate(all, -1), *updates))
+    operands = first._replace(second=others[0][:2] if others else None)
+    return ragged.dot(operands, not projections[0].is_out_in, dtype, projections[0].provider)

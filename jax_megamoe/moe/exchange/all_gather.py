@@ -21,3 +21,10 @@ class AllGather:
         rows = work.operands.tokens, work.dy
         sums = step(work.on(*jax.tree.map(lambda leaf: all_gather_bytes(leaf, self.axes), rows)))
         return sums._replace(by_token=lax.psum_scatter(sums.by_token, self.axes, tiled=True))
+
+
+def ids_of_all_ranks(work: Work) -> jax.Array:
+    """As this rank would have them after one all-gather, counted from its own first expert."""
+    operands, axes = work.operands, work.options.axes
+    first_id = lax.axis_index(axes) * operands.experts.num_experts
+    return all_gather_bytes(operands.tokens.ids, axes) - first_id
