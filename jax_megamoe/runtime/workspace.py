@@ -118,8 +118,10 @@ class PeerWorkspace:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, failure: type | None, *details: object) -> None:
+        # Closing waits for peers in other processes, and they know nothing of this one's failure.
+        if not (failure and self.memory.spans_processes):
+            self.close()
 
     def _require_open(self) -> None:
         if self.memory.closed:

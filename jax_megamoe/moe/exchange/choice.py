@@ -65,12 +65,13 @@ def _named_hops(options: Options) -> list[tuple[Axes, str | None]]:
     axes, exchange = options.axes, options.exchange
     if not are_mesh_axes(axes):  # Along an axis of `vmap` there is no wire to spare.
         exchange = "all_gather"
+    cut = len(axes) - len(options.workspace.axes) if options.workspace else 0
     if isinstance(exchange, tuple):
         hops = [((axis,), name) for axis, name in zip(axes, exchange, strict=True)]
     else:
-        cut = len(axes) - len(options.workspace.axes) if options.workspace else 0
         hops = [(axes[:cut], exchange), (axes[cut:], exchange)]
-    default = "all_gather" if count_ranks(options.token_axes) <= _FEW_RANKS else None
+    is_one_host = count_ranks(options.token_axes) <= _FEW_RANKS or (options.workspace and not cut)
+    default = "all_gather" if is_one_host else None
     moving = [(tuple(a for a in along if a in options.token_axes), name) for along, name in hops]
     return [(along, name or default) for along, name in moving if along]
 
