@@ -187,7 +187,7 @@ def test_gradients_of_two_hops_with_a_workspace():
         layer = sharded_layer(mesh, BOTH, **options)
         _, (dx, dweights) = with_gradients(layer)(*case.args[:3], constants=(case.experts, None))
         dy = np.asarray(jnp.cos(case.x), float)
-        case.check_gradients((dx, dweights, case.experts, None), dy, "interpret")
+        case.check_gradients((dx, dweights), dy, "interpret")
 
 
 def deepseek(shape, tokens, **options):

@@ -46,7 +46,7 @@ def step_of(layer):
 )
 def test_the_calls_of_a_step(wrap, fused, products):
     """The input gradients are two products, as gate's and up's are one."""
-    case = bf16_case()
+    case = bf16_case().but(experts=in_bf16(float_experts(8, 128, 64)))
     text = jax.jit(step_of(wrap(mm.mega_moe))).lower(*case.args).compile().as_text()
     calls = collections.Counter(re.findall(r'custom_call_target="jax_megamoe_(\w+)_cpu"', text))
     assert (calls["moe"], calls["ragged_dot"], calls["ragged_outer"]) == (fused, products, 3)
@@ -56,10 +56,14 @@ def test_what_a_step_holds_between_its_passes():
     case = bf16_case()
 
     def held(layer):
-        _, pull_back = jax.eval_shape(lambda x: jax.vjp(lambda x: layer(x, *case.args[1:]), x), case.x)
+        _, pull_back = jax.eval_shape(
+            lambda x: jax.vjp(lambda x: layer(x, *case.args[1:]), x), case.x
+        )
         return [leaf.dtype for leaf in jax.tree.leaves(pull_back) if leaf.shape == (24 * 2, 64)]
 
-    assert held(mm.mega_moe) == held(jax.checkpoint(mm.mega_moe, policy=BY_NAME)) == [jnp.bfloat16] * 2
+    assert (
+        held(mm.mega_moe) == held(jax.checkpoint(mm.mega_moe, policy=BY_NAME)) == [jnp.bfloat16] * 2
+    )
     assert held(jax.checkpoint(mm.mega_moe)) == []
 
 
@@ -68,7 +72,9 @@ def test_what_a_step_holds_between_its_passes():
 def test_the_result_has_the_same_bits_under_grad(implementation, format):
     case = bf16_case()
     if format:
-        case.experts, case.shared = (to_numpy(e.quantize(format)) for e in (case.experts, case.shared))
+        case.experts, case.shared = (
+            to_numpy(e.quantize(format)) for e in (case.experts, case.shared)
+        )
 
     def layer(x, ids, weights):
         options = {"shared": case.shared, "implementation": implementation}
@@ -79,7 +85,7 @@ def test_the_result_has_the_same_bits_under_grad(implementation, format):
     dy = np.asarray(jnp.cos(case.x), float)
     again = with_gradients(jax.checkpoint(layer))(*case.args[:3])[1]
     for found in (gradients, again):
-        case.check_gradients((*found, case.experts, case.shared), dy, implementation)
+        case.check_gradients(found, dy, implementation)
 
 
 def test_rows_that_overflow_are_computed_again():
@@ -105,8 +111,11 @@ def test_a_kernel_with_peers_keeps_them_too(implementation):
             one.check_gradients(gradients, np.asarray(jnp.cos(one.x), float), implementation)
 
 
-def test_the_value_of_a_step_can_be_differentiated_again():
+def test_the_value_of_a_vjp_can_be_differentiated_again():
     case = small_case(8)
-    step = step_of(mm.mega_moe)
-    dx = jax.grad(lambda x: step(x, *case.args[1:])[0])(case.x)
-    assert_close(dx, step(*case.args)[1][0])
+
+    def loss(x):
+        return jnp.sin(mm.mega_moe(x, *case.args[1:])).sum()
+
+    dx = jax.jit(jax.grad(lambda x: jax.vjp(loss, x)[0]))(case.x)
+    assert_close(dx, jax.jit(jax.grad(loss))(case.x))

@@ -185,8 +185,7 @@ class _Pass:
         self.rows = roundings.rows(tokens, self.arithmetic)
         self.up = self._project(self.rows, "up")
         self.gate = self.up if experts.gate is None else self._project(self.rows, "gate")
-        activated = self._of_gate_and_up(self.activation, abs(self.gate.value * self.up.value))
-        self.intermediate = roundings.rows(activated, self.arithmetic)
+        self.intermediate = self._activated(self.gate, self.up)
         self.result = roundings.slots(self._project(self.intermediate, "down"), self.arithmetic)
         self.has_codes = hasattr(experts.up, "qvalue") or rows == "float8_e4m3fn"
         self.roundoff = _ROUNDOFFS[self.backward_dtype]
@@ -199,20 +198,26 @@ class _Pass:
         gate, up, down = (matrix.widened(decoded) for matrix in self.matrices.values())
         dy, rows = self._narrowed(dy), self._narrowed(self.rows)
 
+        # The backward pass has gate and up in its own dtype, and activates those.
+        kept = [
+            ROUNDINGS[self.backward_dtype].rows(v, self.arithmetic) for v in (self.gate, self.up)
+        ]
+        intermediate = self._activated(*kept)
+
         unweighted = times(dy, down)
         columns = Bounded.exactly(np.ones(down.value.shape[1]))
-        dweights = times(unweighted * self.intermediate, columns)
+        dweights = times(unweighted * intermediate, columns)
         if self.experts.down_bias is not None:
             dweights += times(dy, Bounded.exactly(values(self.experts.down_bias, index=self.e)))
         size = (1 + abs(self.gate.value)) * (1 + abs(self.up.value))
         dgate, dup = (
-            self._narrowed(weights * unweighted * self._of_gate_and_up(slope, size))
+            self._narrowed(weights * unweighted * self._of(slope, size, *kept))
             for slope in (_slope(self.activation, 1, 0), _slope(self.activation, 0, 1))
         )
 
         fields, ones = {}, Bounded.exactly(np.ones(len(dy.value)))
         dresult = self._narrowed(weights * dy)
-        sides = {"gate": (dgate, rows), "up": (dup, rows), "down": (dresult, self.intermediate)}
+        sides = {"gate": (dgate, rows), "up": (dup, rows), "down": (dresult, intermediate)}
         for name, (doutput, inputs) in sides.items():
             matrix = times(doutput.T, inputs)
             fields[name] = matrix.T if self.experts.layout == "in_out" else matrix
@@ -251,9 +256,13 @@ class _Pass:
         scale = Bounded.exactly(self.lora.scale).widened(self.arithmetic.elementwise)
         return self.times(low, b.T) * scale
 
-    def _of_gate_and_up(self, function, size):
+    def _activated(self, gate, up):
+        exact = self._of(self.activation, abs(gate.value * up.value), gate, up)
+        return self.roundings.rows(exact, self.arithmetic)
+
+    def _of(self, function, size, gate, up):
         """`size` is that of the terms that may cancel inside the function, as 1 + tanh does."""
-        result = apply(function, self.gate, self.up)
+        result = apply(function, gate, up)
         result.slack += self.arithmetic.elementwise * (abs(result.value) + size)
         return result
 
