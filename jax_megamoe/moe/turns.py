@@ -16,7 +16,7 @@ class Work(NamedTuple):
 
     operands: Operands
     options: Options
-    dy: jax.Array | None = None  # [T, H], in the backward pass
+    dy: Any = None  # [T, H], in the backward pass
 
     def on(self, tokens: Tokens, dy: jax.Array | None) -> "Work":
         return Work(self.operands._replace(tokens=tokens), self.options, dy)

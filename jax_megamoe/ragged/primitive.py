@@ -83,8 +83,12 @@ def _lower(operands: Operands, options: Options, platform: str) -> Any:
 def _batch(operands: Operands, batched: Operands, options: Options) -> Any:
     is_row = _marking_rows(operands)
     only_rows = jax.tree.leaves(batched) == jax.tree.leaves(is_row)
-    merges = options.product is not Product.OUTER and not isinstance(operands.lhs, Gathered)
-    if not merges or not only_rows or operands.activated or operands.lhs.shape[0] == 0:
+    is_dot = options.product is not Product.OUTER
+    if is_dot and (operands.activated or isinstance(operands.lhs, Gathered)):
+        # Taken apart, the products of many cotangents can share their weights.
+        in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+        return jax.vmap(lambda one: apart.multiply(one, options, _bind), (in_axes,))(operands)
+    if not is_dot or not only_rows or operands.lhs.shape[0] == 0:
         return one_call_each(lambda one: _bind(one, options), operands, batched)
     # With the mapped axis inside the rows', each group is that many times as long.
     size, num_rows, _ = operands.lhs.shape

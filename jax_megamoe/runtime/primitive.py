@@ -50,7 +50,7 @@ def define_primitive(
     def bind(operands: Any, options: Hashable) -> Any:
         leaves, tree = jax.tree.flatten(axes.vary_alike(operands))
         results = primitive.bind(*leaves, tree=tree, options=options)
-        return jax.tree.structure(result(operands, options)).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(result(operands, options)), results)
 
     compiled = jax.jit(primitive.bind, static_argnames=("tree", "options"))
 
@@ -106,7 +106,7 @@ def _without_unused(result: Callable, pruned: Callable, is_used: list[bool], eqn
         return [False] * len(eqn.invars), None
     operands = eqn.params["tree"].unflatten([each.aval for each in eqn.invars])
     structure = jax.tree.structure(result(operands, eqn.params["options"]))
-    options, stays = pruned(eqn.params["options"], structure.unflatten(is_used))
+    options, stays = pruned(eqn.params["options"], jax.tree.unflatten(structure, is_used))
     outvars = list(itertools.compress(eqn.outvars, jax.tree.leaves(stays)))
     params = eqn.params | {"options": options}
     return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)

@@ -106,7 +106,7 @@ def _through_chunk(work: Work, request: _Request, branch: Branch, slots: Slots) 
     }
     by_row = weights[:, None]
     dprojections["down"] = down.weights_gradient(intermediate, dresults, wanted["down"], by_row)
-    dx = None
+    dx: Any = None
     if request.x is not None:
         dx = slots.sum_by_token(rows_gradient(list(inward.values()), douts, dtype))
         dx = dx.astype(for_partial_sums(promoted(request.x, dtype)))
@@ -114,7 +114,7 @@ def _through_chunk(work: Work, request: _Request, branch: Branch, slots: Slots) 
     def if_wanted(gradient: jax.Array, wanted: Any) -> jax.Array | None:
         return None if wanted is None else jnp.where(slots.group_sizes.any(), gradient, 0)
 
-    dslots = None if request.slot_weights is None else slots.slots_of_rows(dweights)
+    dslots: Any = None if request.slot_weights is None else slots.slots_of_rows(dweights)
     darguments = jax.tree.map(if_wanted, darguments, request.activation_arguments)
     return Sums(Tokens(dx, _ABSENT, dslots), (dprojections, darguments))
 

@@ -62,10 +62,9 @@ def capacities(slots: tuple[int, ...], spread: int, shared: Experts | None) -> l
 def chunks_of(operands: Operands, spread: int) -> list[Chunks]:
     """Of the routed experts' slots, and of the shared ones' if there are any."""
     tokens, shared = operands.tokens, operands.shared
-    rows, *of_shared = capacities(tokens.ids.shape, spread, shared)
-    found = [Chunks(tokens.ids, operands.experts.num_experts, rows, rows < tokens.ids.size)]
+    rows = capacities(tokens.ids.shape, spread, shared)
+    found = [Chunks(tokens.ids, operands.experts.num_experts, rows[0], rows[0] < tokens.ids.size)]
     if shared is not None:
-        found.append(
-            Chunks(routed_to_all(tokens, shared).ids, shared.num_experts, *of_shared, False)
-        )
+        ids = routed_to_all(tokens, shared).ids
+        found.append(Chunks(ids, shared.num_experts, rows[1], may_overflow=False))
     return found

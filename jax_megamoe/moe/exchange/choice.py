@@ -66,6 +66,7 @@ def _named_hops(options: Options) -> list[tuple[Axes, str | None]]:
     if not are_mesh_axes(axes):  # Along an axis of `vmap` there is no wire to spare.
         exchange = "all_gather"
     cut = len(axes) - len(options.workspace.axes) if options.workspace else 0
+    hops: list[tuple[Axes, str | None]]
     if isinstance(exchange, tuple):
         hops = [((axis,), name) for axis, name in zip(axes, exchange, strict=True)]
     else:

@@ -14,7 +14,8 @@ from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks
 def note_hop(how: str, axes: Axes, rows: int, work: Work) -> None:
     """`rows` tokens come from each other rank, and as many partial sums."""
     tokens, options = work.operands.tokens, work.options
-    there_and_back = account.count_bytes((tokens, options.gives_y and _y(work, options.out_dtype)))
+    y = _y(work, options.out_dtype) if options.gives_y else None
+    there_and_back = account.count_bytes((tokens, y))
     account.note_exchange(how, (count_ranks(axes) - 1) * there_and_back * rows / len(tokens.ids))
 
 
