@@ -219,6 +219,11 @@ def test_the_default_follows_the_bytes(shape, tokens, expected):
     assert re.findall(r"exchange +(\w+)", deepseek(shape, tokens)) == [expected]
 
 
+def test_explain_says_why():
+    assert '"all_gather": it moves 20.9 times the bytes' in deepseek((32, 8), 4096)
+    assert '"all_to_all": a round moves 100% as many bytes' in deepseek((32, 8), 1)
+
+
 def test_the_default_counts_the_tokens_of_a_vmap_axis():
     case, mesh = small_case(16 * 256), AbstractMesh((16,), ("ep",), (AxisType.Auto,))
     layer = jax.vmap(functools.partial(mm.mega_moe, axis_name="ep"), (0, 0, 0, None))

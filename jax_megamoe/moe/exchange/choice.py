@@ -8,6 +8,7 @@ from jax_megamoe.moe.exchange.all_gather import AllGather
 from jax_megamoe.moe.exchange.all_to_all import AllToAll
 from jax_megamoe.moe.exchange.route import Exchange, Hop
 from jax_megamoe.moe.operands import ExchangeName, Operands, Options
+from jax_megamoe.runtime import account
 from jax_megamoe.runtime.axes import Axes, are_mesh_axes, count_ranks
 
 _NAMES = ("all_gather", "all_to_all", None)
@@ -45,10 +46,8 @@ def choose_exchange(operands: Operands, options: Options) -> Exchange:
         ranks, num_experts = count_ranks(axes), all_ranks * operands.experts.num_experts
         chance = _chance_of_need(top_k, num_experts, count_ranks(settled + axes))
         room = min(rows, _room(sources, chance, num_queues=all_ranks * ranks))
-        if name == "all_to_all" or (name is None and room <= _CLEARLY_FEWER * rows):
-            hops.append(AllToAll(axes, room, settled))
-        else:
-            hops.append(AllGather(axes, rows))
+        is_to_all = (name or _by_bytes(room, rows)) == "all_to_all"
+        hops.append(AllToAll(axes, room, settled) if is_to_all else AllGather(axes, rows))
         rows, sources, settled = ranks * hops[-1].rows, ranks * sources, settled + axes
 
     peers = options.workspace.axes if options.workspace else options.axes
@@ -75,6 +74,14 @@ def _named_hops(options: Options) -> list[tuple[Axes, str | None]]:
     default = "all_gather" if is_one_host else None
     moving = [(tuple(a for a in along if a in options.token_axes), name) for along, name in hops]
     return [(along, name or default) for along, name in moving if along]
+
+
+def _by_bytes(room: int, rows: int) -> str:
+    if room <= _CLEARLY_FEWER * rows:
+        account.note("declined", f'"all_gather": it moves {rows / room:.3g} times the bytes')
+        return "all_to_all"
+    account.note("declined", f'"all_to_all": a round moves {room / rows:.0%} as many bytes')
+    return "all_gather"
 
 
 def _chance_of_need(top_k: int, num_experts: int, parts: int) -> float:
