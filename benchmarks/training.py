@@ -21,6 +21,9 @@ _LONGER = 6
 
 _TOLERANCE = 0.03  # Of a row of x's gradient. transformers rounds every step to bfloat16.
 
+_FROZEN = ("fp8", "int8", "int4", "mxfp4", "nvfp4")
+_FORWARD = jax.jit(lambda *arguments: (mm.mega_moe(*arguments),))
+
 
 def step(seconds: float) -> Iterator[Section]:
     """The result, and the gradients of x, the routing weights and the experts, in bfloat16."""
@@ -33,28 +36,50 @@ def step(seconds: float) -> Iterator[Section]:
         workload, ours, transformers_peer.contenders(_transformers), _LONGER * seconds
     )
     yield Section("Training step beside transformers", [comparison], host.machine())
+    row = _beside_forward(_step(_FORWARD, *arguments), "Step", ours.prepare(), _LONGER * seconds)
+    yield Section(f"Training step in forward passes, T = {TOKENS}", rows=[row])
 
 
 def lora(seconds: float) -> Iterator[Section]:
     """The result, and the gradients of x, the routing weights and three adapters."""
     *tokens, floats = _arguments()
-    inward, outward = (GRANITE.hidden, GRANITE.intermediate), (GRANITE.intermediate, GRANITE.hidden)
-    adapters = mm.LoRA(_adapter(*inward), _adapter(*inward), _adapter(*outward))
-    forward, rows = jax.jit(lambda *args: (mm.mega_moe(*args),)), []
-    for name in ("bf16", "fp8", "int4"):
+    rows = []
+    for name in ("bf16", *_FROZEN):
         experts = floats if name == "bf16" else floats.quantize(name)
-        steps = {
-            "Forward": _step(forward, *tokens, experts),
-            "LoRA step": _step(_gradients((0, 2, 4), "cpu"), *tokens, experts, adapters),
-        }
-        for each in steps.values():
-            each(0)
-        timings = harness.time_in_turns(steps, _LONGER * seconds)
-        times = {key: timing.median for key, timing in timings.items()}
-        ratio = f"{times['LoRA step'] / times['Forward']:.2f}x"
-        cells = {key: milliseconds(taken) for key, taken in times.items()}
-        rows.append({"Frozen experts": name, **cells, "Ratio": ratio})
-    yield Section(f"LoRA of rank {RANK}, T = {TOKENS}", rows=rows)
+        forward = _step(_FORWARD, *tokens, experts)
+        train = _step(_gradients((0, 2, 4), "cpu"), *tokens, experts, _adapters())
+        row = _beside_forward(forward, "LoRA step", train, 2 * seconds)
+        rows.append({"Frozen experts": name, **row})
+    yield Section(f"LoRA step of rank {RANK}, T = {TOKENS}", rows=rows)
+    yield _tuned_forward(floats.quantize("int4"), seconds)
+
+
+def _tuned_forward(experts: mm.Experts, seconds: float) -> Section:
+    """The adapters are rotated with their experts, so neither is found in a cache."""
+    copies = random_layer.copies((experts, _adapters()))
+    # The two take different copies in each round.
+    plain_copies = [
+        (each, None) for each, _ in copies[len(copies) // 2 :] + copies[: len(copies) // 2]
+    ]
+    layer = jax.jit(
+        lambda x, ids, weights, pair: mm.mega_moe(x, ids, weights, pair[0], lora=pair[1])
+    )
+    rows = []
+    for num_tokens in (1, TOKENS):
+        batches = random_layer.batches(GRANITE, num_tokens)
+        plain, tuned = (random_layer.step(layer, batches, each) for each in (plain_copies, copies))
+        row = _beside_forward(plain, "With adapters", tuned, seconds)
+        rows.append({"Work": f"T = {num_tokens}", **row})
+    return Section(f"Forward pass over int4, with float32 adapters of rank {RANK}", rows=rows)
+
+
+def _beside_forward(forward: Step, name: str, other: Step, seconds: float) -> dict[str, str]:
+    steps = {"Forward": forward, name: other}
+    for each in steps.values():
+        each(0)
+    times = harness.time_call_by_call(steps, seconds)
+    cells = {key: milliseconds(float(np.median(taken))) for key, taken in times.items()}
+    return cells | {"Ratio": f"{harness.median_ratio(times[name], times['Forward']):.2f}x"}
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -64,6 +89,12 @@ def _normal(*shape: int) -> np.ndarray:
 def _adapter(inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
     a, b = _normal(GRANITE.num_experts, RANK, inputs), _normal(GRANITE.num_experts, outputs, RANK)
     return jnp.asarray(a / inputs**0.5), jnp.asarray(b / 100)
+
+
+@functools.cache
+def _adapters() -> mm.LoRA:
+    inward, outward = (GRANITE.hidden, GRANITE.intermediate), (GRANITE.intermediate, GRANITE.hidden)
+    return mm.LoRA(_adapter(*inward), _adapter(*inward), _adapter(*outward))
 
 
 def _batch() -> Batch:

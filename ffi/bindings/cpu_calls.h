@@ -37,13 +37,15 @@ inline cpu::MatmulProblem read_cpu_matmul(Call& call) {
 
 inline cpu::MatmulProblem read_updated_dot(Call& call) {
   const RaggedDot dot = read_ragged_dot(call);
-  require(!dot.lhs.indices, "it gathers no rows");
-  require(!dot.second_lhs.values, "it adds no second product");
-  require(!dot.through.up, "it has no activation's gradient");
   cpu::require_widths(dot.rhs.columns, dot.rhs.depth);
-  const Weights rhs = dot.transpose_rhs ? dot.rhs : cpu::transposed(dot.rhs);
+  const auto factors = [&](const RaggedRows& lhs, const Weights& rhs) {
+    return cpu::Factors{{lhs}, dot.transpose_rhs ? rhs : cpu::transposed(rhs)};
+  };
   const cpu::Output y = {dot.out, dot.out_dtype, dot.out_width()};
-  cpu::MatmulProblem problem = {{{dot.lhs}, rhs}, dot.groups, y, dot.layer, dot.num_layers};
+  cpu::MatmulProblem problem = {factors(dot.lhs, dot.rhs), dot.groups, y, dot.layer,
+                                dot.num_layers};
+  if (dot.second_lhs.values) problem.second = factors(dot.second_lhs, dot.second_rhs);
+  problem.through = dot.through;
   if (dot.update.low.width == 0) return problem;
 
   cpu::require_widths(y.width, dot.update.low.width);

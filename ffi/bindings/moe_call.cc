@@ -122,7 +122,7 @@ void read_tokens(MoeProblem& problem, Call& call) {
   shape.hidden = as_width("hidden", x.extent(1, 2));
   shape.top_k = at_most(kMaxTopK, "top_k", ids.extent(1, 2));
 
-  if (x.dtype == Dtype::kE4m3 && problem.arithmetic.rows == Dtype::kE4m3) {
+  if (x.dtype == problem.arithmetic.rows && !is_wide_float(x.dtype)) {
     const Shape blocks = {tokens, ceil_div(shape.hidden, kScaleBlock)};
     problem.x_scales = call.operand("x.scale").as<const float>(Dtype::kF32, blocks);
   } else {

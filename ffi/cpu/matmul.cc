@@ -1,4 +1,4 @@
-// The matmul, grouped or not: rows are stored a chunk at a time, and then multiplied tile by tile.
+// The matmul, grouped or not: rows are stored for their product, and multiplied tile by tile.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -13,9 +13,23 @@ constexpr int64_t kChunkBytes = int64_t{4} << 20;
 // But every chunk reads all the weights, so it has a tile's rows as far as they fit in this.
 constexpr int64_t kMostChunkBytes = int64_t{256} << 20;
 
+constexpr int kMostTerms = 3;
+
+// The products that are summed, for one layer.
+std::vector<Factors> terms_of(const MatmulProblem& problem, int64_t layer) {
+  const auto in_layer = [&](const Factors& factors) {
+    return Factors{factors.x, matrix_at(factors.w, layer * problem.groups.count)};
+  };
+  std::vector<Factors> terms = {in_layer(problem)};
+  if (problem.second) terms.push_back(in_layer(*problem.second));
+  if (problem.update) terms.push_back(*problem.update);
+  return terms;
+}
+
 int64_t bytes_of_row(const MatmulProblem& problem) {
-  const int64_t of_update = problem.update ? Arena::row_bytes(problem.update->w.depth) : 0;
-  return Arena::row_bytes(problem.w.depth) + of_update;
+  int64_t bytes = 0;
+  for (const Factors& term : terms_of(problem, 0)) bytes += Arena::row_bytes(term.w.depth);
+  return bytes;
 }
 
 int max_chunk_rows(const MatmulProblem& problem) {
@@ -36,73 +50,123 @@ const Product& product_of(const Factors& factors, int64_t num_rows, const Instru
   }
   // The quickest products of bytes can neither negate -128 nor take NVFP4's short spans. The one in
   // f32 can, and gives the same bits.
+  const int64_t size = (x.indices ? x.num_tokens : num_rows) * x.width;
   const bool needs_f32 =
-      x.dtype == Dtype::kS8 && (w.outer_scales || std::memchr(x.values, 0x80, num_rows * x.width));
+      x.dtype == Dtype::kS8 && (w.outer_scales || std::memchr(x.values, 0x80, size));
   return isa.product_for(w.dtype, needs_f32 ? Dtype::kF32 : x.dtype);
 }
 
-// Takes runs of rows that fit in the scratch, one after another.
 class Matmul {
  public:
   Matmul(const MatmulProblem& problem, const Resources& resources)
       : problem_(problem), resources_(resources), routines_(resources.isa.routines()) {
     const int64_t layer = std::clamp(*problem.layer, 0, problem.num_layers - 1);
-    add_term({problem.x, matrix_at(problem.w, layer * problem.groups.count)});
-    if (problem.update) add_term(*problem.update);
+    for (const Factors& factors : terms_of(problem, layer)) {
+      terms_.push_back({factors, product_of(factors, problem.groups.num_rows, resources.isa)});
+    }
   }
 
-  void run_chunk(const std::vector<Group>& batches, int num_rows) {
-    first_row_ = batches.front().first_row;
-    Arena arena(resources_.scratch);
-    for (Term& term : terms_) {
-      const bool with_sums = term.w.zero_points && scales_apply_to_sums(term.w);
-      term.rows = arena.take_rows(*term.rows.product, num_rows, term.w.depth, with_sums);
+  // How many fit in a thread's own scratch.
+  int own_rows() const {
+    int64_t bytes = 0;
+    for (const Term& term : terms_) {
+      bytes += int64_t{term.product.row_block_bytes} * ceil_div(term.w.depth, kScaleBlock);
     }
+    return kOwnBytes / bytes;
+  }
+
+  // Each thread stores the rows of the batches that it meets.
+  void run_on_own_rows(const std::vector<Group>& batches) const {
+    const std::vector<Tile<Group>> tiles = tiles_for(batches);
+    const int count = tiles.size();
+    parallel_for(resources_.threads, count, [&](int index, int previous) {
+      const Group& batch = *tiles[index].batch;
+      const Stored stored = place(own_scratch(), batch.first_row, batch.rows);
+      if (previous < 0 || tiles[previous].batch != &batch) {
+        for (int row = 0; row < batch.rows; ++row) store_row(stored, row);
+      }
+      multiply(stored, tiles[index], tiles[std::min(index + 1, count - 1)]);
+    });
+  }
+
+  // All threads share the rows, which fit in the call's scratch.
+  void run_chunk(const std::vector<Group>& batches, int num_rows) const {
+    const Stored stored = place(resources_.scratch, batches.front().first_row, num_rows);
     const Threads& threads = resources_.threads;
-    if (!is_narrow()) {
-      for_each_row(threads, num_rows, problem_.w.depth, [&](int row) { store_row(row); });
-    }
-    const auto tiles = tiles_of(batches, threads.count, [&](const Group&) { return problem_.w; });
-    for_each_tile(threads, tiles,
-                  [&](Tile<Group> tile, Tile<Group> next) { multiply(tile, next); });
+    for_each_row(threads, num_rows, problem_.w.depth, [&](int row) { store_row(stored, row); });
+    for_each_tile(threads, tiles_for(batches),
+                  [&](Tile<Group> tile, Tile<Group> next) { multiply(stored, tile, next); });
   }
 
  private:
-  // The product or its update, with the chunk's rows.
   struct Term : Factors {
-    Rows rows;
+    const Product& product;
   };
 
-  void add_term(const Factors& factors) {
-    terms_.push_back({factors, {&product_of(factors, problem_.groups.num_rows, resources_.isa)}});
+  // Consecutive rows of each term.
+  struct Stored {
+    int first_row;
+    Rows terms[kMostTerms];
+  };
+
+  std::vector<Tile<Group>> tiles_for(const std::vector<Group>& batches) const {
+    return tiles_of(batches, resources_.threads.count, [&](const Group&) { return problem_.w; });
   }
 
-  // Rows that meet only one tile are stored by its thread, and so stay in that core's cache.
-  bool is_narrow() const { return problem_.w.columns <= kScaleBlock; }
-
-  void store_row(int row) const {
-    for (const Term& term : terms_)
-      routines_.store_row(term.x, first_row_ + row, term.rows, row, 0);
+  Stored place(Scratch scratch, int first_row, int num_rows) const {
+    Arena arena(scratch);
+    Stored stored = {first_row};
+    for (int idx = 0; const Term& term : terms_) {
+      const bool with_sums = term.w.zero_points && scales_apply_to_sums(term.w);
+      stored.terms[idx++] = arena.take_rows(term.product, num_rows, term.w.depth, with_sums);
+    }
+    return stored;
   }
 
-  void multiply(Tile<Group> tile, Tile<Group> next) const {
+  void store_row(const Stored& stored, int row) const {
+    constexpr int kStart = 4096;  // Of a row, after which the hardware follows it.
+    const int ahead = std::min(stored.first_row + row + 2, problem_.groups.num_rows - 1);
+    for (int idx = 0; const Term& term : terms_) {
+      prefetch(address_in(term.x, ahead, 0), 0,
+               std::min(term.x.width * bytes_of(term.x.dtype), kStart));
+      routines_.store_row(term.x, stored.first_row + row, stored.terms[idx++], row, 0, {});
+    }
+  }
+
+  void multiply(const Stored& stored, Tile<Group> tile, Tile<Group> next) const {
     const Group& batch = *tile.batch;
     int32_t indices[kMaxTileRows];
-    std::iota(indices, indices + batch.rows, batch.first_row - first_row_);
-    for (int row = 0; is_narrow() && row < batch.rows; ++row) store_row(indices[row]);
+    std::iota(indices, indices + batch.rows, batch.first_row - stored.first_row);
     if (problem_.y.dtype == Dtype::kS32) {
-      return multiply_to_integers({terms_.front().rows, indices, batch.rows}, tile, next);
+      return multiply_to_integers({stored.terms[0], indices, batch.rows}, tile, next);
     }
     const TileTotals totals = zeroed_totals(batch.rows, tile.columns);
-    for (const Term& term : terms_) {
-      routines_.add_product({term.rows, indices, batch.rows}, tile.weights_in(term.w),
-                            next.weights_in(term.w), totals);
+    for (int idx = 0, count = terms_.size(); idx < count; ++idx) {
+      const Submatrix upcoming =
+          idx + 1 < count ? tile.weights_in(terms_[idx + 1].w) : next.weights_in(terms_[0].w);
+      add_term(terms_[idx], {stored.terms[idx], indices, batch.rows},
+               tile.weights_in(terms_[idx].w), upcoming, totals);
     }
     if (problem_.addend) {
       const int64_t first = batch.first_row * problem_.addend_stride + tile.first_column;
       routines_.add_terms(problem_.addend + first, problem_.addend_stride, totals);
     }
+    if (problem_.through.up) {
+      return routines_.differentiate(problem_.through, totals, problem_.y, problem_.groups.num_rows,
+                                     batch.first_row, tile.first_column);
+    }
     routines_.store_totals(totals, problem_.y, batch.first_row, tile.first_column);
+  }
+
+  // An outer scale multiplies all the totals, so a later term that has one needs its own.
+  void add_term(const Term& term, const ChosenRows& rows, const Submatrix& weights,
+                const Submatrix& upcoming, const TileTotals& totals) const {
+    if (!term.w.outer_scales || &term == &terms_.front()) {
+      return routines_.add_product(rows, weights, upcoming, totals);
+    }
+    const TileTotals own = zeroed_totals(totals.rows, totals.columns, 1);
+    routines_.add_product(rows, weights, upcoming, own);
+    routines_.add_terms(own.data, own.stride, totals);
   }
 
   // Exactly: the depth is taken in slices whose totals, of 8-bit integers, cannot exceed 2^24.
@@ -133,8 +197,48 @@ class Matmul {
   const Resources& resources_;
   const Routines& routines_;
   std::vector<Term> terms_;
-  int first_row_ = 0;  // Of the chunk.
 };
+
+std::vector<Group> batches_of(const std::vector<Group>& groups, int most_rows) {
+  std::vector<Group> batches;
+  for (const Group& group : groups) {
+    split_evenly(group.rows, std::min(most_rows, +kMaxTileRows), [&](int first, int rows) {
+      batches.push_back({group.first_row + first, rows, group.matrix_idx});
+    });
+  }
+  return batches;
+}
+
+// A chunk has as many batches as fit.
+void run_in_chunks(const Matmul& matmul, const std::vector<Group>& groups, int chunk_rows) {
+  std::vector<Group> chunk;
+  int num_rows = 0;
+  for (const Group& batch : batches_of(groups, chunk_rows)) {
+    if (num_rows + batch.rows > chunk_rows) {
+      matmul.run_chunk(chunk, num_rows);
+      chunk.clear(), num_rows = 0;
+    }
+    chunk.push_back(batch);
+    num_rows += batch.rows;
+  }
+  if (num_rows > 0) matmul.run_chunk(chunk, num_rows);
+}
+
+// In every result.
+void zero_rows_from(int first_row, const MatmulProblem& problem, const Threads& threads) {
+  const int64_t num_rows = problem.groups.num_rows, width = problem.y.width;
+  const int64_t bytes = width * bytes_of(problem.y.dtype);
+  const ActivationGradient& through = problem.through;
+  for_each_row(threads, num_rows - first_row, width, [&](int idx) {
+    const int row = first_row + idx;
+    for (void* result : {problem.y.values, through.dgate, through.intermediate}) {
+      if (result) std::memset(static_cast<uint8_t*>(result) + row * bytes, 0, bytes);
+    }
+    for (int part = 0; through.dweights && part * kScaleBlock < width; ++part) {
+      through.dweights[part * num_rows + row] = 0;
+    }
+  });
+}
 
 }  // namespace
 
@@ -147,33 +251,21 @@ int64_t scratch_bytes(const MatmulProblem& problem) {
             "it needs an even number of 4-bit zero points in each matrix");
   }
   kPortable.product_for(w.dtype, problem.x.dtype);
-  return max_chunk_rows(problem) * bytes_of_row(problem) + 2 * Arena::kSlack;
+  return max_chunk_rows(problem) * bytes_of_row(problem) + kMostTerms * Arena::kSlack;
 }
 
-// Cuts the groups into batches, and gives a chunk as many as fit.
 void run(const MatmulProblem& problem, const Resources& resources) {
+  // A matrix of one tile is so quickly read that shorter batches cost little.
+  constexpr int kShortBatch = 32;
+  const int wanted = problem.w.columns <= kScaleBlock ? kShortBatch : kMaxTileRows;
   const std::vector<Group> groups = groups_of(problem.groups);
-  Matmul matmul(problem, resources);
-  const int chunk_rows = max_chunk_rows(problem);
-  std::vector<Group> batches;
-  int num_rows = 0;
-  for (const Group& group : groups) {
-    split_evenly(group.rows, std::min(chunk_rows, +kMaxTileRows), [&](int first, int rows) {
-      if (num_rows + rows > chunk_rows) {
-        matmul.run_chunk(batches, num_rows);
-        batches.clear(), num_rows = 0;
-      }
-      batches.push_back({group.first_row + first, rows, group.matrix_idx});
-      num_rows += rows;
-    });
+  const Matmul matmul(problem, resources);
+  if (matmul.own_rows() >= std::min(wanted, problem.groups.num_rows)) {
+    matmul.run_on_own_rows(batches_of(groups, matmul.own_rows()));
+  } else {
+    run_in_chunks(matmul, groups, max_chunk_rows(problem));
   }
-  if (num_rows > 0) matmul.run_chunk(batches, num_rows);
-
-  const int used_rows = groups.back().first_row + groups.back().rows;
-  const int64_t bytes = int64_t{problem.y.width} * bytes_of(problem.y.dtype);
-  uint8_t* unused = static_cast<uint8_t*>(problem.y.values) + used_rows * bytes;
-  for_each_row(resources.threads, problem.groups.num_rows - used_rows, problem.y.width,
-               [&](int row) { std::memset(unused + row * bytes, 0, bytes); });
+  zero_rows_from(groups.back().first_row + groups.back().rows, problem, resources.threads);
 }
 
 }  // namespace megamoe::cpu

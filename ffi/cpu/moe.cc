@@ -18,12 +18,27 @@ int64_t result_bytes(const MoeProblem& problem) {
   return int64_t{problem.shape.hidden} * bytes_of(problem.arithmetic.results());
 }
 
+// What adapters add for one row or token: a copy of it in floats, and its low rows, which are
+// padded.
+int64_t copy_bytes(const MoeProblem& problem, int width) {
+  return problem.has_adapters() ? width * bytes_of(problem.backward_dtype) + Arena::kSlack : 0;
+}
+
+int64_t low_bytes(const Adapter& adapter) {
+  return adapter.rank ? adapter.rank * sizeof(float) + 2 * Arena::kSlack : 0;
+}
+
 // The most that `Chunk` takes for each token. At worst, each of its slots is a batch.
 int64_t token_bytes(const MoeProblem& problem) {
   const MoeShape& shape = problem.shape;
-  const int64_t slot_bytes = 2 * sizeof(int32_t) + result_bytes(problem) + Arena::kSlack;
-  return Arena::row_bytes(shape.hidden) + slots_per_token(shape) * slot_bytes +
-         shape.top_k * Arena::row_bytes(shape.intermediate) +
+  const ExpertStack& routed = problem.routed;
+  const int64_t slot_bytes = 3 * sizeof(int32_t) + result_bytes(problem) + Arena::kSlack;
+  const int64_t routed_bytes = Arena::row_bytes(shape.intermediate) +
+                               copy_bytes(problem, shape.intermediate) +
+                               low_bytes(routed.gate.adapter) + low_bytes(routed.up.adapter) +
+                               low_bytes(routed.down.adapter);
+  return Arena::row_bytes(shape.hidden) + copy_bytes(problem, shape.hidden) +
+         slots_per_token(shape) * slot_bytes + shape.top_k * routed_bytes +
          shape.num_shared * Arena::row_bytes(shape.shared_intermediate);
 }
 
@@ -35,17 +50,26 @@ int max_chunk_tokens(const MoeProblem& problem) {
   return std::clamp<int64_t>(bytes / each, 1, shape.num_tokens);
 }
 
+enum Matrix { kGate, kUp, kDown };
+
 // Its matrix is an expert, counted over all layers.
 struct Batch : Group {
   const ExpertStack* stack;
   Rows intermediate;
+  // Only for adapters: the intermediate's values, and each matrix's rows after its first factor.
+  Output intermediate_copy = {};
+  Totals lows[3] = {};
+
+  const Projection& operator[](Matrix matrix) const {
+    return matrix == kGate ? stack->gate : matrix == kUp ? stack->up : stack->down;
+  }
 };
 
 // A run of tokens that fits in the scratch. A row is one token's visit to one expert.
 class Chunk {
  public:
   // Besides those of the batches.
-  static constexpr int kArrays = 4;
+  static constexpr int kArrays = 5;
 
   Chunk(const MoeProblem& problem, const Resources& resources, int first_token, int num_tokens)
       : problem_(problem),
@@ -56,10 +80,14 @@ class Chunk {
     const Arithmetic& arithmetic = problem.arithmetic;
     const Product& product = resources.isa.product_for(arithmetic.weights, arithmetic.rows);
     const int64_t num_slots = int64_t{num_tokens} * slots_per_token(shape_);
-    const bool with_sums = problem.routed.gate.zero_points || problem.shared.gate.zero_points;
+    const bool with_sums = problem.routed.up.zero_points || problem.shared.up.zero_points;
     row_of_slot_ = arena_.take<int32_t>(num_slots);
+    slot_of_row_ = arena_.take<int32_t>(num_slots);
     token_of_row_ = arena_.take<int32_t>(num_slots);
     tokens_ = arena_.take_rows(product, num_tokens, shape_.hidden, with_sums);
+    if (problem.routed.gate.adapter.rank || problem.routed.up.adapter.rank) {
+      tokens_copy_ = take_copy(num_tokens, shape_.hidden);
+    }
     results_ = {arena_.take<uint8_t>(num_slots * result_bytes(problem)), arithmetic.results(),
                 shape_.hidden};
     sort_slots();
@@ -67,20 +95,19 @@ class Chunk {
 
   void run(const Threads& threads) const {
     const auto tiles = [&](Matrix matrix) {
-      return tiles_of(batches_, threads.count,
-                      [=](const Batch& batch) { return batch.stack->*matrix; });
+      return tiles_of(batches_, threads.count, [=](const Batch& batch) { return batch[matrix]; });
     };
     for_each_row(threads, tokens_.count, shape_.hidden, [&](int idx) { store_token(idx); });
-    for_each_tile(threads, tiles(&ExpertStack::gate),
+    compute_lows({kGate, kUp}, threads);
+    for_each_tile(threads, tiles(kUp),
                   [&](Tile<Batch> tile, Tile<Batch> next) { gate_and_up(tile, next); });
-    for_each_tile(threads, tiles(&ExpertStack::down),
+    compute_lows({kDown}, threads);
+    for_each_tile(threads, tiles(kDown),
                   [&](Tile<Batch> tile, Tile<Batch> next) { down(tile, next); });
     for_each_row(threads, tokens_.count, shape_.hidden, [&](int idx) { combine_token(idx); });
   }
 
  private:
-  using Matrix = Projection ExpertStack::*;
-
   // Shared experts are numbered after the routed ones. A skipped slot has expert -1.
   int expert_of(int64_t token_idx, int slot_idx) const {
     if (slot_idx >= shape_.top_k) {
@@ -106,6 +133,7 @@ class Chunk {
     for (int slot = 0; slot < num_slots; ++slot) {
       if (row_of_slot_[slot] < 0) continue;
       row_of_slot_[slot] = cursors[row_of_slot_[slot]]++;
+      slot_of_row_[row_of_slot_[slot]] = slot % per_token;
       token_of_row_[row_of_slot_[slot]] = slot / per_token;
     }
   }
@@ -118,47 +146,111 @@ class Chunk {
     split_evenly(num_rows, kMaxTileRows, [&](int first, int size) {
       const Rows intermediate =
           arena_.take_rows(*tokens_.product, size, stack.intermediate, stack.down.zero_points);
-      batches_.push_back({{first_row + first, size, index}, &stack, intermediate});
+      Batch batch = {{first_row + first, size, index}, &stack, intermediate};
+      if (stack.down.adapter.rank) batch.intermediate_copy = take_copy(size, stack.intermediate);
+      for (Matrix matrix : {kGate, kUp, kDown}) {
+        const int rank = batch[matrix].adapter.rank;
+        if (rank == 0) continue;
+        batch.lows[matrix] = {arena_.take<float>(size * rank + kCacheLine / sizeof(float)), rank};
+      }
+      batches_.push_back(batch);
     });
+  }
+
+  Output take_copy(int64_t rows, int width) {
+    const Dtype dtype = problem_.backward_dtype;
+    return {arena_.take<uint8_t>(rows * width * bytes_of(dtype)), dtype, width};
   }
 
   void store_token(int token_idx) const {
     const Input x = {{problem_.x, problem_.x_dtype, problem_.x_scales, shape_.hidden},
                      problem_.arithmetic.rows};
-    routines_.store_row(x, first_token_ + token_idx, tokens_, token_idx, 0);
+    routines_.store_row(x, first_token_ + token_idx, tokens_, token_idx, 0, tokens_copy_);
+  }
+
+  // Of the batch's expert: all of `a`, or `b` from a column on.
+  Factor factor_of(const Batch& batch, const Adapter& adapter, const void* stack, Dtype dtype,
+                   int width, int first_column = 0) const {
+    const int64_t index = batch.matrix_idx % (adapter.has_layers ? INT32_MAX : shape_.num_experts);
+    const int64_t first = (index * width + first_column) * adapter.rank;
+    return {static_cast<const uint8_t*>(stack) + first * bytes_of(dtype), dtype,
+            problem_.backward_dtype, adapter.rank};
+  }
+
+  void compute_lows(std::initializer_list<Matrix> matrices, const Threads& threads) const {
+    if (!problem_.has_adapters()) return;
+    parallel_for(threads, batches_.size(), [&](int index, int) {
+      for (Matrix matrix : matrices) compute_low(batches_[index], matrix);
+    });
+  }
+
+  void compute_low(const Batch& batch, Matrix matrix) const {
+    const Adapter& adapter = batch[matrix].adapter;
+    if (adapter.rank == 0) return;
+    const Output copy = matrix == kDown ? batch.intermediate_copy : tokens_copy_;
+    const int32_t* indices = matrix == kDown ? nullptr : token_of_row_ + batch.first_row;
+    const RaggedRows rows = {copy.values, copy.dtype, nullptr, copy.width, indices, tokens_.count};
+    const Factor a = factor_of(batch, adapter, adapter.a, adapter.a_dtype, copy.width);
+    routines_.multiply_first_factor(rows, batch.rows, a, batch.lows[matrix]);
   }
 
   static Submatrix weights_of(Matrix matrix, Tile<Batch> tile) {
-    return tile.weights_in(tile.batch->stack->*matrix);
+    return tile.weights_in((*tile.batch)[matrix]);
   }
 
   TileTotals project(const ChosenRows& rows, Matrix matrix, Tile<Batch> tile,
-                     const Submatrix& upcoming, int place = 0) const {
-    const TileTotals totals = zeroed_totals(rows.count, tile.columns, place);
+                     const Submatrix& upcoming) const {
+    const Batch& batch = *tile.batch;
+    const Projection& projection = batch[matrix];
+    const TileTotals totals = zeroed_totals(rows.count, tile.columns, matrix == kGate);
+    const Adapter& adapter = projection.adapter;
+    const Factor b = factor_of(batch, adapter, adapter.b, adapter.b_dtype, projection.columns,
+                               tile.first_column);
+    prefetch(b.values, 0, tile.columns * std::min(b.rank, kRankMultiple) * bytes_of(b.dtype));
     routines_.add_product(rows, weights_of(matrix, tile), upcoming, totals);
-    if (const Projection& projection = tile.batch->stack->*matrix; projection.bias) {
-      const int64_t first = tile.batch->matrix_idx * projection.columns + tile.first_column;
+    if (b.rank) routines_.add_second_factor(batch.lows[matrix], b, problem_.adapter_scale, totals);
+    if (projection.bias) {
+      const int64_t first = batch.matrix_idx * projection.columns + tile.first_column;
       routines_.add_terms(projection.bias + first, 0, totals);
     }
     return totals;
   }
 
   void gate_and_up(Tile<Batch> tile, Tile<Batch> next) const {
-    constexpr Matrix kGate = &ExpertStack::gate, kUp = &ExpertStack::up;
     const Batch& batch = *tile.batch;
     const ChosenRows rows = {tokens_, token_of_row_ + batch.first_row, batch.rows};
-    const TileTotals gate = project(rows, kGate, tile, weights_of(kUp, tile));
-    const TileTotals up = project(rows, kUp, tile, weights_of(kGate, next), 1);
+    const bool is_gated = problem_.activation.is_gated();
+    const TileTotals up =
+        project(rows, kUp, tile, is_gated ? weights_of(kGate, tile) : weights_of(kUp, next));
+    const TileTotals gate = is_gated ? project(rows, kGate, tile, weights_of(kUp, next)) : up;
+    keep(gate, batch.stack->kept.gate, tile);
+    keep(up, batch.stack->kept.up, tile);
     routines_.activate(problem_.activation, gate, up);
     for (int row = 0; row < batch.rows; ++row) {
-      const Input values = {{gate[row], Dtype::kF32, nullptr, tile.columns},
+      const Input values = {{up[row], Dtype::kF32, nullptr, tile.columns},
                             problem_.arithmetic.rows};
-      routines_.store_row(values, 0, batch.intermediate, row, tile.first_column / kScaleBlock);
+      routines_.store_row(values, 0, batch.intermediate, row, tile.first_column / kScaleBlock,
+                          batch.intermediate_copy);
+    }
+  }
+
+  void keep(const TileTotals& totals, void* target, Tile<Batch> tile) const {
+    if (!target) return;
+    const ExpertStack& stack = *tile.batch->stack;
+    const bool is_shared = &stack == &problem_.shared;
+    const int slots = is_shared ? shape_.num_shared : shape_.top_k;
+    for (int idx = 0, row = tile.batch->first_row; idx < totals.rows; ++idx, ++row) {
+      const int64_t token = first_token_ + token_of_row_[row];
+      const int slot_idx = slot_of_row_[row] - (is_shared ? shape_.top_k : 0);
+      const int kept_row = stack.kept.rows[token * slots + slot_idx];
+      if (kept_row < 0 || kept_row >= stack.kept.capacity) continue;
+      routines_.store_totals({{totals[idx], totals.stride}, 1, totals.columns},
+                             {target, problem_.backward_dtype, stack.intermediate}, kept_row,
+                             tile.first_column);
     }
   }
 
   void down(Tile<Batch> tile, Tile<Batch> next) const {
-    constexpr Matrix kDown = &ExpertStack::down;
     const TileTotals totals =
         project(in_order(tile.batch->intermediate), kDown, tile, weights_of(kDown, next));
     routines_.store_totals(totals, results_, tile.batch->first_row, tile.first_column);
@@ -189,17 +281,16 @@ class Chunk {
   const int first_token_;
   int32_t* row_of_slot_;   // [tokens, top_k + num_shared]; -1 where the slot is skipped
   int32_t* token_of_row_;  // [rows]
+  int32_t* slot_of_row_;   // [rows], counted within the token
   Rows tokens_;
-  Output results_;  // [rows, hidden]
+  Output tokens_copy_ = {};  // Their values, for adapters.
+  Output results_;           // [rows, hidden]
   std::vector<Batch> batches_;
 };
 
 }  // namespace
 
 int64_t scratch_bytes(const MoeProblem& problem) {
-  require(problem.activation.is_gated(), "it takes no experts without a gate");
-  require(!problem.has_adapters(), "it fuses no adapters");
-  require(!problem.keeps(), "it does not keep gate and up");
   problem.require_kept_rows(1);
   kPortable.product_for(problem.arithmetic.weights, problem.arithmetic.rows);
   const auto is_not_nvfp4 = [](const Weights& weights) { return !weights.outer_scales; };

@@ -23,15 +23,18 @@ struct Factors {
   Weights w;
 };
 
-// y = x @ w + update + addend. Rows past the last group are zero. A plain matmul has one group.
+// y = x @ w + second + update + addend. Rows past the last group are zero. A plain matmul has one
+// group.
 struct MatmulProblem : Factors {
   Groups groups;
   Output y;  // Also in int32, for the exact product of 8-bit integers, with scales of 1.
   const int32_t* layer;  // One index into w, [layers, groups, ...]. It is clamped.
   int num_layers = 1;
-  std::optional<Factors> update;  // Floats of another depth, without layers.
-  const float* addend = nullptr;  // [rows, w.columns]
-  int64_t addend_stride = 0;      // 0 where one row serves all.
+  std::optional<Factors> second;    // Like the first.
+  std::optional<Factors> update;    // Floats of another depth, without layers.
+  const float* addend = nullptr;    // [rows, w.columns]
+  int64_t addend_stride = 0;        // 0 where one row serves all.
+  ActivationGradient through = {};  // With one, y is up's gradient.
 };
 
 // out[i] = rows[indices[i]]. Indices are clamped.

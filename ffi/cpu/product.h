@@ -12,6 +12,13 @@ struct Product;
 
 inline constexpr int kCacheLine = 64;
 
+// Into the L1 cache. They need not lie inside the array.
+[[gnu::always_inline]] inline void prefetch(const void* array, int64_t offset, int bytes) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array) + offset;
+  for (int i = 0; i < bytes; i += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<void*>(start + i));
+}
+
 // Where a block has a number for each span, the whole block's is followed by those of its halves
 // and then its quarters.
 inline constexpr int kBlockSpans = 7;
@@ -80,6 +87,7 @@ struct Product {
   bool split_packs;
   // With this many rows or more, multiplying takes long enough to do all the prefetching.
   int busy_rows;
+  bool takes_bf16_in_order;  // Then a block of such rows can be stored by copying it.
   // Takes 128 values that the rows' dtype holds.
   void (*store_block)(const Rows&, int block_idx, int row, const float* values, float scale);
   // Adds to the totals. Also advances the prefetcher by the bytes of the panel's codes, or with

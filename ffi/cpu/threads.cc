@@ -21,7 +21,7 @@ using Clock = std::chrono::steady_clock;
 // Each worker starts on a range of its own, then helps with the others.
 class Loop {
  public:
-  Loop(int count, int workers, const std::function<void(int)>& body)
+  Loop(int count, int workers, const std::function<void(int, int)>& body)
       : ranges_(workers), unfinished_(count), body_(body) {
     for (int worker = 0; worker < workers; ++worker) {
       ranges_[worker].next = int64_t{count} * worker / workers;
@@ -40,11 +40,12 @@ class Loop {
   }
 
   void work(int worker) {
-    int finished = 0;
+    int finished = 0, previous = -1;
     for (size_t step = 0; step < ranges_.size(); ++step) {
       Range& range = ranges_[(worker + step) % ranges_.size()];
       for (int index; (index = range.next++) < range.end; ++finished) {
-        attempt([&] { body_(index); });
+        attempt([&] { body_(index, previous); });
+        previous = index;
       }
     }
     if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
@@ -69,7 +70,7 @@ class Loop {
   std::exception_ptr error_;
   std::atomic<int> unfinished_;
   // A task that starts after the caller has returned finds no index, so it never follows this.
-  const std::function<void(int)>& body_;
+  const std::function<void(int, int)>& body_;
 };
 
 // Where a worker that has finished a loop looks for the next. Decoding a token is some hundred
@@ -117,7 +118,7 @@ Mailbox& mailbox_of(int worker) {
 
 }  // namespace
 
-void parallel_for(const Threads& threads, int count, const std::function<void(int)>& body) {
+void parallel_for(const Threads& threads, int count, const std::function<void(int, int)>& body) {
   const int workers = std::max(1, std::min(threads.count, count));
   const auto loop = std::make_shared<Loop>(count, workers, body);
   for (int worker = 1; worker < workers; ++worker) {

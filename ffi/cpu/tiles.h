@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/ragged_problem.h"
+#include "common/scratch.h"
 #include "cpu/product.h"
 #include "cpu/window.h"
 
@@ -37,6 +38,38 @@ inline std::vector<Group> groups_of(const Groups& sized) {
     first_row += rows;
   }
   return groups;
+}
+
+// Where a row lies in `values` and `scales`.
+[[gnu::always_inline]] inline int64_t source_of(const RaggedRows& rows, int64_t row) {
+  return rows.indices ? std::clamp(rows.indices[row], 0, rows.num_tokens - 1) : row;
+}
+
+[[gnu::always_inline]] inline const uint8_t* address_in(const RaggedRows& rows, int64_t row,
+                                                        int channel) {
+  const int64_t index = source_of(rows, row) * rows.width + channel;
+  return static_cast<const uint8_t*>(rows.values) + index * bytes_of(rows.dtype);
+}
+
+// A rectangle of one group's weight gradient. Its rows are channels of lhs, and its columns of rhs.
+struct OuterTile {
+  Group group;
+  int first_row, rows;
+  int first_column, columns;
+};
+
+// The most columns in such a tile, and the most rows of its group that are summed in registers.
+inline constexpr int kOuterColumns = 512, kOuterDepth = 256;
+
+// Memory of this thread's own, for copies of operands that should stay in its core's cache.
+inline constexpr int kOwnBytes = kOuterDepth * (kWidestPanel + kOuterColumns) * sizeof(float);
+
+inline Scratch own_scratch() {
+  struct alignas(kCacheLine) Room {
+    uint8_t bytes[kOwnBytes];
+  };
+  thread_local const std::unique_ptr<Room> room(new Room);
+  return {room->bytes, kOwnBytes};
 }
 
 template <class Batch>

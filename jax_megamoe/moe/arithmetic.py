@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_megamoe.moe.experts import Experts, matrices_of
 from jax_megamoe.quant.formats import family_of
-from jax_megamoe.quant.qtypes import E4M3, INT8, QType
+from jax_megamoe.quant.qtypes import E4M3, QType
 from jax_megamoe.runtime.arguments import FLOATS, promoted
 from jax_megamoe.runtime.rows import as_rows, default_rows, row_dtypes
 
@@ -86,7 +86,7 @@ def converted(experts: Experts, arithmetic: Arithmetic) -> Experts:
 
 def narrowed(x: Any, arithmetic: Arithmetic) -> Any:
     """Tokens in the fewest bytes that a kernel takes, and that give the same result."""
-    return x if arithmetic.rows in (INT8, jnp.float32) else as_rows(x, arithmetic.rows)
+    return x if arithmetic.rows == jnp.float32 else as_rows(x, arithmetic.rows)
 
 
 def _family(experts: Experts) -> str | None:

@@ -156,7 +156,7 @@ def test_int8_rows_may_hold_the_least_code(instruction_set):
 
 @pytest.mark.parametrize("n", [8, 136])
 def test_chunks_of_rows_give_the_same_bits(n):
-    """A chunk holds 192 rows of this depth."""
+    """A chunk holds 192 rows of this depth, and a thread keeps fewer."""
     rng, depth = np.random.default_rng(0), 4096
     lhs, rhs = (rng.standard_normal(s, F32).astype(BF16) for s in ((ROWS, depth), (6, n, depth)))
     last = USED_ROWS - SIZES[-1]

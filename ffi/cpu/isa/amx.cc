@@ -2,6 +2,7 @@
 #define MEGAMOE_VECTOR_BYTES 64
 
 #include "cpu/isa/amx_passes.h"
+#include "cpu/isa/amx_strip.h"
 #include "cpu/vector/products.h"
 
 namespace megamoe::cpu {
@@ -101,18 +102,28 @@ void multiply_by_size(const Panel& ragged, const ChosenRows& rows, Totals totals
 }
 
 template <Dtype kCodes>
-constexpr Product kProduct<Amx, kCodes> = {.codes = kCodes,
-                                           .row_block_bytes = sizeof(RowBlock<Bf16>),
-                                           .split_packs = ToBf16<kCodes>::kSplitPacks,
-                                           .busy_rows = 3 * amx::kRows + 1,
-                                           .store_block = store_block<Amx, ToBf16<kCodes>>,
-                                           .multiply = multiply_by_size<ToBf16<kCodes>>,
-                                           .acquire = amx::acquire,
-                                           .release = amx::release};
+constexpr Product kProduct<Amx, kCodes> = {
+    .codes = kCodes,
+    .row_block_bytes = sizeof(RowBlock<Bf16>),
+    .split_packs = ToBf16<kCodes>::kSplitPacks,
+    .busy_rows = 3 * amx::kRows + 1,
+    .takes_bf16_in_order = kTakesBf16InOrder<Amx, ToBf16<kCodes>>,
+    .store_block = store_block<Amx, ToBf16<kCodes>>,
+    .multiply = multiply_by_size<ToBf16<kCodes>>,
+    .acquire = amx::acquire,
+    .release = amx::release};
+
+void multiply_outer(const RaggedOuter& problem, const OuterTile& tile, void* room) {
+  amx::acquire();
+  OuterProduct<Amx, Dtype::kBf16, AmxStrip>::run(problem, tile, room);
+  amx::release();
+}
 
 }  // namespace
 
-constinit const InstructionSet kAmx = {
-    .name = "amx", .own_product = product_in<Amx>, .base = &kAvx512Vnni};
+constinit const InstructionSet kAmx = {.name = "amx",
+                                       .own_product = product_in<Amx>,
+                                       .base = &kAvx512Vnni,
+                                       .multiply_bf16_outer = multiply_outer};
 
 }  // namespace megamoe::cpu

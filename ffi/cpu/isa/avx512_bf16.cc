@@ -1,6 +1,7 @@
 // AVX-512 with BF16 and VBMI, where one instruction multiplies two depths of bf16.
 #define MEGAMOE_VECTOR_BYTES 64
 
+#include "cpu/vector/outer.h"
 #include "cpu/vector/products.h"
 #include "cpu/vector/to_bf16.h"
 
@@ -16,6 +17,9 @@ struct Avx512Bf16 : InBf16 {
 }  // namespace
 
 constinit const InstructionSet kAvx512Bf16 = {
-    .name = "avx512_bf16", .own_product = product_in<Avx512Bf16>, .base = &kAvx512Vnni};
+    .name = "avx512_bf16",
+    .own_product = product_in<Avx512Bf16>,
+    .base = &kAvx512Vnni,
+    .multiply_bf16_outer = OuterProduct<Avx512Bf16, Dtype::kBf16>::run};
 
 }  // namespace megamoe::cpu

@@ -84,9 +84,26 @@ MEGAMOE_INLINE Bits to_f16(Floats x) {
 
 MEGAMOE_INLINE Floats from_bf16(Bits codes) { return Floats(codes << 16); }
 
-MEGAMOE_INLINE Bits to_bf16(Floats x) {
+MEGAMOE_INLINE Bits rounded_in_top_half(Floats x) {
   const Bits bits = Bits(x);
-  return (x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | kQuietNan) >> 16;
+  return x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | kQuietNan;
+}
+
+MEGAMOE_INLINE Bits to_bf16(Floats x) { return rounded_in_top_half(x) >> 16; }
+
+MEGAMOE_INLINE Floats rounded(Floats x, Dtype dtype) {
+  if (dtype == Dtype::kBf16) return Floats(rounded_in_top_half(x) & 0xFFFF0000);
+  return dtype == Dtype::kF16 ? from_f16(to_f16(x)) : x;
+}
+
+// All of `first`, and then all of `second`.
+MEGAMOE_INLINE Bytes to_bf16(Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  return Bytes(_mm512_cvtne2ps_pbh(second, first));
+#else
+  return shuffle<uint16_t, every_other<uint16_t, 1>>(Bytes(rounded_in_top_half(first)),
+                                                     Bytes(rounded_in_top_half(second)));
+#endif
 }
 
 // Code 0, which is 2^-127, becomes zero.
@@ -112,6 +129,14 @@ MEGAMOE_INLINE Floats from_codes(Bits codes, Dtype dtype) {
   no_case_for(dtype);
 }
 
+// Loads one narrow integer into each lane.
+template <class T>
+MEGAMOE_INLINE Bits load_widened(const void* array, int64_t index) {
+  const T* source = static_cast<const T*>(array) + index;
+  // GCC 12 would take bytes to 32 bits one at a time.
+  return extend(__builtin_convertvector((load<Vector<T, kLanes>>(source)), Halves));
+}
+
 MEGAMOE_INLINE Floats load_as_floats(const void* array, Dtype dtype, int64_t index) {
   const int bits = bits_of(dtype);
   if (bits == 32) return from_codes(load<Bits>(static_cast<const uint32_t*>(array) + index), dtype);
@@ -131,8 +156,14 @@ MEGAMOE_INLINE void store_rounded(void* array, Dtype dtype, int64_t index, Float
 // Reads `count` elements, and fills the last vector of `values` with zeros.
 inline void load_floats(const void* array, Dtype dtype, int64_t first, int count, float* values) {
   const int size = bytes_of(dtype), whole = count / kLanes * kLanes;
-  for (int i = 0; i < whole; i += kLanes)
-    store(values + i, load_as_floats(array, dtype, first + i));
+  const auto load_whole = [&](Dtype dtype) MEGAMOE_INLINE_LAMBDA {
+    for (int i = 0; i < whole; i += kLanes)
+      store(values + i, load_as_floats(array, dtype, first + i));
+  };
+  // The commonest get loops with no choice inside.
+  dtype == Dtype::kBf16  ? load_whole(Dtype::kBf16)
+  : dtype == Dtype::kF32 ? load_whole(Dtype::kF32)
+                         : load_whole(dtype);
   if (whole == count) return;
   uint8_t rest[kVectorBytes] = {};
   std::memcpy(rest, static_cast<const uint8_t*>(array) + (first + whole) * size,
@@ -143,9 +174,12 @@ inline void load_floats(const void* array, Dtype dtype, int64_t first, int count
 // Writes `count` elements. `values` has whole vectors.
 inline void store_floats(void* array, Dtype dtype, int64_t first, int count, const float* values) {
   const int size = bytes_of(dtype), whole = count / kLanes * kLanes;
-  for (int i = 0; i < whole; i += kLanes) {
-    store_rounded(array, dtype, first + i, load<Floats>(values + i));
+  int i = 0;
+  for (; dtype == Dtype::kBf16 && i + kLanes < whole; i += 2 * kLanes) {
+    store(static_cast<uint16_t*>(array) + first + i,
+          to_bf16(load<Floats>(values + i), load<Floats>(values + i + kLanes)));
   }
+  for (; i < whole; i += kLanes) store_rounded(array, dtype, first + i, load<Floats>(values + i));
   if (whole == count) return;
   uint8_t rest[kVectorBytes];
   store_rounded(rest, dtype, 0, load<Floats>(values + whole));

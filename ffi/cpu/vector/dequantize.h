@@ -16,18 +16,13 @@ class GridByDepth {
  public:
   GridByDepth(const Weights& matrix, const void* grid, Dtype dtype, const Area& area, float unit)
       : part_shift_(std::countr_zero(unsigned(std::min(matrix.block_columns, +kPanelColumns)))) {
-    const int shift = std::countr_zero(unsigned(matrix.group)), bits = bits_of(dtype);
-    const int64_t stride = matrix.column_blocks();
     for (int part = 0; part < kPanelColumns >> part_shift_; ++part) {
       const int column = area.first_column + std::min(part << part_shift_, area.columns - 1);
-      const int block_idx = column / matrix.block_columns;
       uint32_t codes[kScaleBlock] = {};
-      for (int depth = 0; depth < area.depth; ++depth) {
-        codes[depth] =
-            code_at(grid, bits, ((area.first_depth + depth) >> shift) * stride + block_idx);
-      }
+      reader_for(dtype)(matrix, grid, area, column / matrix.block_columns, codes);
       for (int depth = 0; depth < kScaleBlock; depth += kLanes) {
-        store(values_[part] + depth, from_codes(load<Bits>(codes + depth), dtype) * unit);
+        const Floats values = from_codes(load<Bits>(codes + depth), dtype) * unit;
+        store(values_[part] + depth, values == values ? values : Floats(Bits{} + kQuietNan));
       }
     }
   }
@@ -37,18 +32,36 @@ class GridByDepth {
   }
 
  private:
-  static MEGAMOE_INLINE uint32_t code_at(const void* grid, int bits, int64_t index) {
-    const uint8_t* code = static_cast<const uint8_t*>(grid) + (index * bits >> 3);
-    if (bits == 4) return *code >> (index & 1) * 4 & 0xF;
-    if (bits == 8) return *code;
-    if (bits == 16) return load<uint16_t>(code);
-    if (bits == 32) return load<uint32_t>(code);
-    no_case_for("a width of", bits);
+  template <int kBits>
+  static void read(const Weights& matrix, const void* grid, Area area, int block_idx,
+                   uint32_t* codes) {
+    const int shift = std::countr_zero(unsigned(matrix.group));
+    const int64_t stride = matrix.column_blocks();
+    for (int depth = 0; depth < area.depth; ++depth) {
+      const int64_t index = ((area.first_depth + depth) >> shift) * stride + block_idx;
+      const uint8_t* code = static_cast<const uint8_t*>(grid) + (index * kBits >> 3);
+      if constexpr (kBits == 4) codes[depth] = *code >> (index & 1) * 4 & 0xF;
+      if constexpr (kBits == 8) codes[depth] = *code;
+      if constexpr (kBits == 16) codes[depth] = load<uint16_t>(code);
+      if constexpr (kBits == 32) codes[depth] = load<uint32_t>(code);
+    }
+  }
+
+  static decltype(&read<8>) reader_for(Dtype dtype) {
+    const int bits = bits_of(dtype);
+    return bits == 4 ? read<4> : bits == 8 ? read<8> : bits == 16 ? read<16> : read<32>;
   }
 
   const int part_shift_;
   alignas(Floats) float values_[kPanelColumns / kNvfp4Group][kScaleBlock];
 };
+
+// Rounds both at once. A NaN must have zeros in its low half, as all here do.
+MEGAMOE_INLINE Words as_bf16_pairs(Floats even, Floats odd) {
+  const Words kept = Words(Bits(even) >> 16 | (Bits(odd) & 0xFFFF0000));
+  const Words dropped = Words((Bits(even) & 0xFFFF) | Bits(odd) << 16);
+  return (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+}
 
 // Turns an area's packs, in place, into packs of scaled bf16 or f32, and returns where those start.
 // They end where the codes do, so they overwrite only those read.
@@ -78,7 +91,7 @@ void* dequantize(const Weights& matrix, const Area& area, void* packs) {
         if constexpr (kValues == Dtype::kF32) {
           pack = Bytes(value(step));
         } else {
-          pack = Bytes(to_bf16(value(step)) | to_bf16(value(step + 1)) << 16);
+          pack = Bytes(as_bf16_pairs(value(step), value(step + 1)));
         }
       }
     }

@@ -51,9 +51,7 @@ class PanelGrid {
 
   // Requests a panel's share of another slab's grid. A few lines do better than one long burst.
   MEGAMOE_INLINE void advance(Prefetcher& prefetcher) const {
-    constexpr int kBytesAtOnce = kStreams * kCacheLine;
-    Cursor cursor(prefetcher);
-    for (int done = 0; done < bytes_in_panel_; done += kBytesAtOnce) cursor.advance<kBytesAtOnce>();
+    request(prefetcher, bytes_in_panel_);
   }
 
   MEGAMOE_INLINE const float* of(const Area& area, Prefetcher& prefetcher) {

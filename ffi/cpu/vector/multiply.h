@@ -23,7 +23,7 @@
 namespace megamoe::cpu {
 namespace {
 
-constexpr int kPassRows = 6;
+constexpr int kPassRows = 6, kNarrowPassRows = 10;
 
 // One trip through a panel, for as many rows as have their sums in the registers together.
 struct Pass {
@@ -193,8 +193,17 @@ MEGAMOE_INLINE void run_pass(const Pass& pass, int num_rows) {
 
 template <class Isa, PassKind kKind>
 void run_later_passes(Pass& pass) {
-  for (; pass.first_row < pass.rows.count; pass.first_row += kPassRows) {
-    run_pass<Isa, Unchanged, kKind, kPassRows>(pass, pass.rows.count - pass.first_row);
+  // A narrow pass has one sum for each row, and so needs more rows to keep the units busy.
+  constexpr int kRows = kKind == kNarrowPass ? kNarrowPassRows : kPassRows;
+  const ChosenRows& rows = pass.rows;
+  for (; pass.first_row < rows.count; pass.first_row += kRows) {
+    const int next = pass.first_row + kRows;
+    for (int row = next; row < std::min(next + kRows, rows.count); ++row) {
+      const auto& block =
+          rows.all.at<typename Isa::Operand>(pass.panel.block_idx, rows.indices[row]);
+      prefetch(&block, 0, sizeof(block));
+    }
+    run_pass<Isa, Unchanged, kKind, kRows>(pass, rows.count - pass.first_row);
   }
 }
 

@@ -70,5 +70,12 @@ class Cursor {
   const int64_t stream_stride_;
 };
 
+// Outside any other loop.
+MEGAMOE_INLINE void request(Prefetcher& prefetcher, int bytes) {
+  constexpr int kBytesAtOnce = kStreams * kCacheLine;
+  Cursor cursor(prefetcher);
+  for (int done = 0; done < bytes; done += kBytesAtOnce) cursor.advance<kBytesAtOnce>();
+}
+
 }  // namespace
 }  // namespace megamoe::cpu

@@ -62,11 +62,16 @@ void store_block(const Rows& rows, int block_idx, int row, const float* values, 
 template <class Isa, Dtype kCodes>
 using DecoderOf = typename Isa::template Decoder<kCodes>;
 
+template <class Isa, class Decoder>
+constexpr bool kTakesBf16InOrder =
+    sizeof(typename Isa::Operand) == 2 && !Decoder::kStrided && Decoder::kUnit == 1;
+
 template <class Isa, Dtype kCodes>
 constexpr Product kProduct = {.codes = kCodes,
                               .row_block_bytes = sizeof(RowBlock<typename Isa::Operand>),
                               .split_packs = DecoderOf<Isa, kCodes>::kSplitPacks,
                               .busy_rows = kBusyRows<DecoderOf<Isa, kCodes>>,
+                              .takes_bf16_in_order = kTakesBf16InOrder<Isa, DecoderOf<Isa, kCodes>>,
                               .store_block = store_block<Isa, DecoderOf<Isa, kCodes>>,
                               .multiply = multiply<Isa, DecoderOf<Isa, kCodes>>};
 

@@ -116,6 +116,10 @@ void add_product(const ChosenRows& rows, const Submatrix& weights, const Submatr
                         totals.stride};
     product.multiply(panel, rows, own, next.codes);
     scales.advance(next.scales);
+    if (dequantize) {  // Each depth has a line of its own, and a slab two panels or more.
+      for (Prefetcher* grid : {&next.scales, &next.zero_points})
+        request(*grid, kScaleBlock * kCacheLine / 2);
+    }
     if (matrix.zero_points && !dequantize) {
       zero_points.advance(next.zero_points);
       subtract_zero_points(zero_points.of(area, meanwhile), panel, rows, own);

@@ -4,8 +4,7 @@
 #include <algorithm>
 
 #include "cpu/instruction_sets.h"
-#include "cpu/vector/decoders.h"
-#include "cpu/vector/packs.h"
+#include "cpu/vector/conversions.h"
 
 namespace megamoe::cpu {
 namespace {
@@ -14,19 +13,36 @@ namespace {
 struct Block {
   alignas(Floats) float values[kScaleBlock];
 
-  Block(const void* array, Dtype dtype, int64_t first, int channels_left) {
-    if (channels_left < kScaleBlock) std::fill(values, values + kScaleBlock, 0.0f);
-    load_floats(array, dtype, first, std::min(channels_left, +kScaleBlock), values);
+  Block() = default;
+
+  MEGAMOE_INLINE Block(const void* array, Dtype dtype, int64_t first, int channels) {
+    if (channels < kScaleBlock) std::fill(values, values + kScaleBlock, 0.0f);
+    load_floats(array, dtype, first, channels, values);
+  }
+
+  MEGAMOE_INLINE Floats operator[](int first) const { return load<Floats>(values + first); }
+
+  void multiply_by(float factor) {
+    update([=](Floats x) { return x * factor; });
+  }
+
+  // In the same order at every vector width.
+  float dot(const Block& other) const {
+    constexpr int kSums = 16;
+    Floats sums[kSums / kLanes] = {};
+    for (int i = 0; i < kScaleBlock; i += kLanes) sums[i % kSums / kLanes] += (*this)[i] * other[i];
+    Vector<float, 4> fours[4];
+    std::memcpy(fours, sums, sizeof(fours));
+    const Vector<float, 4> sum = (fours[0] + fours[1]) + (fours[2] + fours[3]);
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
   }
 
   // Gives the scale. In an 8-bit dtype, the values become those of the codes.
   float round_to(Dtype dtype) {
     if (dtype == Dtype::kE4m3) return quantize<round_to_e4m3>(kInverseE4m3Max);
     if (dtype == Dtype::kS8) return quantize<round_to_int8>(1.0f / 127);
-    FloatDtypes::choose(dtype, [&]<Dtype kDtype>() {
-      if (kDtype == Dtype::kBf16) update([](Floats x) { return from_bf16(to_bf16(x)); });
-      if (kDtype == Dtype::kF16) update([](Floats x) { return from_f16(to_f16(x)); });
-    });
+    FloatDtypes::choose(
+        dtype, [&]<Dtype kDtype>() { update([](Floats x) { return rounded(x, kDtype); }); });
     return 1.0f;
   }
 
@@ -58,55 +74,41 @@ struct Block {
   }
 };
 
-void store_row(const Input& input, int64_t input_row, const Rows& rows, int row, int first_block) {
+// As most rows of a training step are. They need only be copied.
+inline bool is_plain_bf16(const Input& input) {
+  return input.dtype == Dtype::kBf16 && !input.scales &&
+         (input.rounded_to == Dtype::kBf16 || input.rounded_to == Dtype::kF32);
+}
+
+void store_row(const Input& input, int64_t input_row, const Rows& rows, int row, int first_block,
+               Output copy) {
   const int num_blocks = ceil_div(input.width, kScaleBlock);
+  const int64_t source = source_of(input, input_row);
+  const bool is_ready =
+      is_plain_bf16(input) && rows.product->takes_bf16_in_order && !rows.have_sums && !copy.values;
   for (int block_idx = 0; block_idx < num_blocks; ++block_idx) {
-    const int first = block_idx * kScaleBlock;
-    Block block(input.values, input.dtype, input_row * input.width + first, input.width - first);
-    const float scale = input.scales ? input.scales[input_row * num_blocks + block_idx]
+    const int first = block_idx * kScaleBlock,
+              channels = std::min(input.width - first, +kScaleBlock);
+    const int64_t start = source * input.width + first;
+    if (is_ready && channels == kScaleBlock) {
+      RowBlock<uint16_t>& block = rows.at<uint16_t>(first_block + block_idx, row);
+      block.scale = input.scale;
+      const uint16_t* values = static_cast<const uint16_t*>(input.values) + start;
+      MEGAMOE_UNROLL for (int i = 0; i < kScaleBlock; i += 2 * kLanes) {
+        store(block.operands + i, load<Bytes>(values + i));
+      }
+      continue;
+    }
+    Block block(input.values, input.dtype, start, channels);
+    const float scale = input.scales ? input.scales[source * num_blocks + block_idx]
                                      : block.round_to(input.rounded_to) * input.scale;
     rows.product->store_block(rows, first_block + block_idx, row, block.values, scale);
-  }
-}
-
-// For one vector of columns. They are transposed as codes are, which gives each lane a depth.
-template <Dtype kDtype>
-MEGAMOE_INLINE void store_few_columns(const Weights& matrix, Area area, const Rows& rows,
-                                      int first_row) {
-  static constexpr auto kLaneIndices = tabulate<int32_t, kLanes>([](int lane) { return lane; });
-  constexpr uint32_t kMask = ~0u >> (32 - bits_of(kDtype));
-  Packs packs[kScaleBlock / kPanelColumns][kLanes];
-  Prefetcher idle;
-  for (int depth = 0; depth < area.depth; depth += kPanelColumns) {
-    const Area part = {depth, std::min(area.depth - depth, +kPanelColumns), area.first_column,
-                       area.columns};
-    pack(transposed(matrix), part, part.depth, false, packs[depth / kPanelColumns], idle);
-  }
-  for (int column = 0; column < area.columns; ++column) {
-    const unsigned bit = column * bits_of(kDtype);
-    alignas(Floats) float values[kScaleBlock];
-    for (int depth = 0; depth < kScaleBlock; depth += kLanes) {
-      Floats found = {};  // Depths past the area's last become zero, whatever they hold.
-      if (depth < area.depth) {
-        const Bytes codes = packs[depth / kPanelColumns][bit / 32][depth / kLanes % kPanelVectors];
-        found = from_codes(Bits(codes) >> bit % 32 & kMask, kDtype);
-        found = load<Ints>(&kLaneIndices) + depth < area.depth ? found : Floats{};
-      }
-      store(values + depth, found);
+    if (copy.values) {
+      block.multiply_by(scale);
+      const int64_t target = int64_t{row} * copy.width + first_block * kScaleBlock + first;
+      store_floats(copy.values, copy.dtype, target, channels, block.values);
     }
-    rows.product->store_block(rows, 0, first_row + column, values, 1.0f);
   }
-}
-
-void store_columns(const Submatrix& block, const Rows& rows) {
-  FloatDtypes::choose(block.matrix.dtype, [&]<Dtype kDtype>() {
-    constexpr int kColumns = kVectorBytes / bytes_of(kDtype);
-    const Area& whole = block.area;
-    for (int first = 0; first < whole.columns; first += kColumns) {
-      const Area area = whole.part(whole.first_column + first, kColumns, 0, whole.depth);
-      store_few_columns<kDtype>(block.matrix, area, rows, first);
-    }
-  });
 }
 
 }  // namespace

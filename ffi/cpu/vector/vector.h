@@ -44,15 +44,6 @@ MEGAMOE_INLINE void store(void* target, V vector) {
   std::memcpy(target, &vector, sizeof(V));
 }
 
-// Loads one narrow integer into each lane.
-template <class T>
-MEGAMOE_INLINE Bits load_widened(const void* array, int64_t index) {
-  const T* source = static_cast<const T*>(array) + index;
-  // GCC 12 would take bytes to 32 bits one at a time.
-  const Halves halves = __builtin_convertvector((load<Vector<T, kLanes>>(source)), Halves);
-  return __builtin_convertvector(halves, Bits);
-}
-
 MEGAMOE_INLINE void store_low_halves(uint16_t* target, Bits bits) {
   store(target, __builtin_convertvector(bits, Vector<uint16_t, kLanes>));
 }
@@ -78,6 +69,11 @@ MEGAMOE_INLINE Bytes shuffle(Bytes a, Bytes b = Bytes{}) {
     return Bytes(__builtin_shuffle(V(a), V(b), V{kSource(kIndex)...}));
 #endif
   }(std::make_integer_sequence<int, kVectorBytes / sizeof(T)>());
+}
+
+template <class T, int kParity>
+constexpr T every_other(int index) {
+  return 2 * index + kParity;
 }
 
 // x86 shuffles are cheapest inside pieces of 16 bytes.
