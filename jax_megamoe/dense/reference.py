@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jax_megamoe.dense.operands import Matrix, Operands, Options
 from jax_megamoe.quant import QArray, qtypes, regrid
 from jax_megamoe.runtime.arguments import values
+from jax_megamoe.runtime.axes import psum_scatter
 
 MAX_INT32_DEPTH = 2**31 // 128**2 - 1
 """The longest sum of int8 products that cannot overflow int32."""
@@ -41,7 +42,7 @@ def sum_over_ranks(partial: jax.Array, options: Options) -> jax.Array:
     axis = partial.ndim + options.scatter_axis
     if partial.shape[axis] == 0:  # XLA refuses to scatter an empty axis.
         return partial
-    return lax.psum_scatter(partial, options.axes, scatter_dimension=axis, tiled=True)
+    return psum_scatter(partial, options.axes, axis)
 
 
 def spread(term: jax.Array, shape: tuple[int, ...]) -> jax.Array:

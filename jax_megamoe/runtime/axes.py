@@ -76,8 +76,42 @@ def require_unsharded(tree: Any, name: str) -> None:
             )
 
 
+def _may_use_gloo(x: jax.Array) -> bool:
+    """Gloo runs the collectives of CPU processes, and its reduce-scatter must never be called.
+
+    It overwrites large chunks while it still sends them, which gives wrong sums and no error. It
+    also fails if a peer is 30 s late. Its all-to-all moves the same bytes and has neither fault.
+    """
+    return x.size > 0 and jax.distributed.is_initialized() and jax.default_backend() == "cpu"
+
+
+def psum_scatter(x: jax.Array, axes: Axes, axis: int = 0) -> jax.Array:
+    """A tiled `psum_scatter`."""
+    if not _may_use_gloo(x):
+        return lax.psum_scatter(x, axes, scatter_dimension=axis, tiled=True)
+    parts = x.reshape(*x.shape[:axis], count_ranks(axes), -1, *x.shape[axis + 1 :])
+    return lax.all_to_all(parts, axes, axis, axis, tiled=True).sum(axis).astype(x.dtype)
+
+
+def all_gather(x: jax.Array, axes: Axes, axis: int = 0) -> jax.Array:
+    """A tiled `all_gather`. The gradient of JAX's own is a reduce-scatter."""
+
+    def gather(x: jax.Array) -> jax.Array:
+        return lax.all_gather(x, axes, axis=axis, tiled=True)
+
+    def gather_tangent(dx: jax.Array, *primals: jax.Array) -> jax.Array:
+        copies = jnp.concatenate([dx] * count_ranks(axes), axis)
+        return lax.all_to_all(copies, axes, axis, axis, tiled=True)
+
+    if not _may_use_gloo(x):
+        return gather(x)
+    with_own_tangent = jax.custom_jvp(gather)
+    with_own_tangent.defjvps(gather_tangent)
+    return with_own_tangent(x)
+
+
 def all_gather_bytes(x: jax.Array, axes: Axes, axis: int = 0) -> jax.Array:
     """A tiled `all_gather` that sends FP8 as bytes, which XLA would otherwise widen."""
     if x.dtype.itemsize != 1 or not jnp.issubdtype(x.dtype, jnp.floating):
-        return lax.all_gather(x, axes, axis=axis, tiled=True)
+        return all_gather(x, axes, axis)
     return lax.all_gather(x.view("uint8"), axes, axis=axis, tiled=True).view(x.dtype)

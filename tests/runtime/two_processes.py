@@ -46,12 +46,13 @@ def check_oracle(mesh, **options):
     case.check(y, options.get("implementation", "cpu"), partial_sums=4)
 
 
-def check_large_chunks(mesh):
-    """Each rank's part of a collective is 4 MiB, more than a socket buffers."""
+def check_large_chunks():
+    """Chunks of 4 and 8 MiB between pairs of ranks, which gloo's reduce-scatter may corrupt."""
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), BOTH)
     case = random_case(4 * 4096, 256, 64, dtype=np.float32).but(experts=float_experts(8, 256, 64))
     expected = case.run("cpu")
-    for exchange in ("all_gather", "all_to_all"):
-        assert_close(result_of(case, mesh, exchange=exchange), expected, why=exchange)
+    for exchange in (("all_gather", "all_gather"), "all_to_all"):
+        assert_close(result_of(case, mesh, exchange=exchange), expected, why=str(exchange))
 
 
 class MockCuda:
@@ -110,7 +111,7 @@ def across_processes():
         "replicated": verdict(check_oracle, mesh, tokens=P()),
         "reference": verdict(check_oracle, mesh, implementation="reference"),
         "with a workspace": verdict(check_oracle, mesh, workspace=workspace),
-        "large chunks": verdict(check_large_chunks, mesh),
+        "large chunks": verdict(check_large_chunks),
     }
     try:
         check_oracle(mesh, workspace=workspace, implementation="interpret")

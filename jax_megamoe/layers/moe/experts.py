@@ -20,7 +20,7 @@ from jax_megamoe.quant import dequantize, format_named, quantize_as
 from jax_megamoe.quant.formats import FP8
 from jax_megamoe.quant.qtypes import E4M3
 from jax_megamoe.runtime.arguments import FLOATS
-from jax_megamoe.runtime.axes import Axes, as_axes, tracked_axes, varying_axes
+from jax_megamoe.runtime.axes import Axes, all_gather, as_axes, tracked_axes, varying_axes
 from jax_megamoe.runtime.bits import picked
 from jax_megamoe.runtime.rows import NARROW, ROW_BLOCK
 
@@ -133,8 +133,10 @@ def sides(matrix: str, intermediate: Any, features: Any) -> tuple[Any, Any]:
 def _gather(axes: Axes, same_tokens: set, axis: int, part: Array) -> Array:
     """Where ranks have tokens of their own, the gradient of this sums over them."""
     for name in reversed(axes):
-        to = "invarying" if name in same_tokens else "varying"
-        part = lax.all_gather(part, name, axis=axis % part.ndim, tiled=True, to=to)
+        if name in same_tokens:
+            part = lax.all_gather(part, name, axis=axis % part.ndim, tiled=True, to="invarying")
+        else:
+            part = all_gather(part, (name,), axis % part.ndim)
     return part
 
 

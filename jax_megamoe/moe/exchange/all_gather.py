@@ -6,7 +6,7 @@ import jax
 from jax import lax
 
 from jax_megamoe.moe.turns import Step, Sums, Work
-from jax_megamoe.runtime.axes import Axes, all_gather_bytes
+from jax_megamoe.runtime.axes import Axes, all_gather_bytes, psum_scatter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,8 @@ class AllGather:
     def around(self, step: Step, work: Work) -> Sums:
         rows = work.operands.tokens, work.dy
         sums = step(work.on(*jax.tree.map(lambda leaf: all_gather_bytes(leaf, self.axes), rows)))
-        return sums._replace(by_token=lax.psum_scatter(sums.by_token, self.axes, tiled=True))
+        at_home = jax.tree.map(lambda leaf: psum_scatter(leaf, self.axes), sums.by_token)
+        return sums._replace(by_token=at_home)
 
 
 def ids_of_all_ranks(work: Work) -> jax.Array:
