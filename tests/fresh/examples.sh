@@ -22,6 +22,8 @@ for example in "$here"/../../examples/*.py; do
     rm -r "$folder"
   elif [ "$name" = distill.py ]; then
     "$python" "$example" --layer 1 --steps 2
+  elif [ "$name" = many_hosts.py ]; then
+    "$python" "$example" --steps 3
   else
     "$python" "$example"
   fi
