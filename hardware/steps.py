@@ -26,7 +26,9 @@ _PATH = f"{pathlib.Path(sys.executable).parent}:{os.environ['PATH']}:/usr/local/
 _TESTS = [f"tests/{part}" for part in ("moe", "ragged", "matmul", "compat", "layers", "runtime")]
 _TESTS_OF_REFERENCES = ("tests/moe/test_reference.py", "tests/matmul/test_reference.py")
 _TESTS_OF_GRADIENTS = ("tests/moe/test_gradients.py",)
-_TESTS_OF_RANKS = "collectives or peers or workspace or compat or layers or transform"
+_TESTS_OF_RANKS = (
+    "collectives or exchange or placement or peers or workspace or compat or layers or transform"
+)
 _REHEARSAL_PATIENCE = 10
 _SECONDS_OF_A_TIMING = 0.06  # Six bursts or so.
 _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -204,15 +206,18 @@ def _several_gpus(setting: Setting) -> list[Step]:
     tests = _pytest("multi-gpu", 240, selection, workers=CORES // 4)
     command = [sys.executable, "tests/processes/run.py", str(count), *setting.flags]
     search = _importing_from(ROOT, ROOT / "tests")
-    processes = Step("processes", 120, [command], search, must_print="processes agree")
+    processes = Step("processes", 240, [command], search, must_print="processes agree")
+    timings = dataclasses.replace(_measurement("exchanges", 300, setting), must_print="Exchanges")
     if count < 2:
-        return [dataclasses.replace(s, why_skipped="it needs two GPUs") for s in (tests, processes)]
+        reason = "it needs two GPUs"
+        return [dataclasses.replace(s, why_skipped=reason) for s in (tests, processes, timings)]
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(setting.gpus), **_ON_DEMAND}
     if setting.rehearse:
         tests = dataclasses.replace(tests, why_skipped="the tests step has eight CPU devices")
-    environment = {"CUDA_VISIBLE_DEVICES": ",".join(setting.gpus), **_ON_DEMAND}
+        environment["JAX_NUM_CPU_DEVICES"] = "4"
     return [
         dataclasses.replace(step, environment={**step.environment, **environment})
-        for step in (tests, processes)
+        for step in (tests, processes, timings)
     ]
 
 

@@ -158,7 +158,7 @@ def test_what_is_missing_is_said_at_once(gpus, monkeypatch, capsys, listed, argu
 @pytest.mark.parametrize("ids", [["GPU-aa"], ["GPU-aa", "GPU-bb"]], ids=len)
 def test_only_the_steps_for_several_gpus_see_several(tmp_path, ids):
     by_name = {s.name: s for s in steps.all_steps(steps.Setting(tmp_path, tmp_path, ids, False))}
-    several = [by_name.pop(name) for name in ("multi-gpu", "processes")]
+    several = [by_name.pop(name) for name in ("multi-gpu", "processes", "exchanges")]
     assert {step.environment["CUDA_VISIBLE_DEVICES"] for step in by_name.values()} == {"GPU-aa"}
     for step in several:
         assert step.why_skipped or step.environment["CUDA_VISIBLE_DEVICES"] == "GPU-aa,GPU-bb"
@@ -232,6 +232,15 @@ def test_every_step_finds_what_the_build_installs_from_wheels(tmp_path, monkeypa
 def test_the_step_with_a_process_for_each_gpu_passes_its_rehearsal(tmp_path):
     assert script.main(["--rehearse", "--out", str(tmp_path), "processes"]) == 0
     assert "2 processes agree" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.long
+def test_the_timing_of_exchanges_passes_its_rehearsal(tmp_path):
+    assert script.main(["--rehearse", "--out", str(tmp_path), "exchanges"]) == 0
+    (step,) = json.loads((tmp_path / "results.json").read_text())["steps"]
+    rows = step["data"][0]["rows"]
+    assert {row["Result"] for row in rows} == {"right"}
+    assert {"two hops with a workspace", "workspace, placed"} < {row["Contender"] for row in rows}
 
 
 def test_a_rehearsal_says_so(tmp_path, capsys):

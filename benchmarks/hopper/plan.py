@@ -64,6 +64,8 @@ class Plan:
         alone, beside_peers: Where the layer is timed by itself, and where beside its peers.
         formats: Where it is timed in each format, with each of that format's variants.
         training: Where the grouped products and a training step are timed.
+        exchanges: Where the exchanges are timed. The tokens are each rank's, and a training step
+            takes the last number.
         variants, schedules: Where its variants are swept, and where its band and lead.
         settings: The values of `band`, `lead` and `window` to try.
         ragged_dot_tokens: Above this, `lax.ragged_dot` is reported as left out.
@@ -76,6 +78,7 @@ class Plan:
     beside_peers: Grid
     formats: Grid
     training: Grid
+    exchanges: Grid
     variants: Grid
     schedules: Grid
     gemms: Sequence[Gemm]
@@ -100,6 +103,7 @@ FULL = Plan(
     beside_peers=_EVERYTHING,
     formats=Grid(_REAL_MODELS, _EVERYTHING.tokens),
     training=Grid(_REAL_MODELS, (512, 4096, 16384)),
+    exchanges=Grid(("Qwen3-30B", "V3"), (8, 128, 4096), ROUTINGS),
     variants=Grid(_REAL_MODELS, (8, 128, 256, 512, 1024, 2048, 8192), ROUTINGS),
     schedules=Grid(_REAL_MODELS, (8, 128, 1024, 8192)),
     gemms=(
@@ -118,6 +122,7 @@ SHORT = dataclasses.replace(
     beside_peers=Grid(("V4-Flash", "V4-Pro", "Qwen3-30B", "V3"), (32, 8192)),
     formats=Grid(("V4-Pro",), (8, 128, 8192)),
     training=Grid(("Qwen3-30B", "V3"), (8192,)),
+    exchanges=Grid(("Qwen3-30B",), (8, 4096), ROUTINGS),
     variants=Grid(("V4-Pro", "Qwen3-30B"), (8, 256, 512, 2048, 8192)),
     schedules=Grid(("V4-Pro",), (128, 8192)),
     ragged_dot_tokens=1024,
@@ -131,6 +136,7 @@ REHEARSAL = Plan(
     beside_peers=_TINY,
     formats=_TINY,
     training=_TINY,
+    exchanges=Grid(("tiny",), (20,), ("skewed",)),
     variants=_TINY,
     schedules=_TINY,
     gemms=(Gemm("block FP8", 32, 256, 512), Gemm("bf16", 32, 128, 128)),

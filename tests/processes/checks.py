@@ -3,15 +3,18 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import P
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from support import matmul_cases, moe_cases, tolerance
+from support import exchanges, matmul_cases, moe_cases, tolerance
 from support.sharded_moe import sharded_layer
 
 import jax_megamoe as mm
 
 _TIMEOUT_S = 20
+_RANKS, _TWO_HOPS = ("host", "ep"), ("all_to_all", "all_gather")
 
 
 def check_both_ops(implementation: str) -> None:
@@ -19,6 +22,35 @@ def check_both_ops(implementation: str) -> None:
     count = jax.device_count()
     for rows, scatter_axis in ((4, None), (96, None), (96, 0)):  # One shot, two shots, scattered.
         _check_matmul(count, count * rows, scatter_axis, implementation)
+
+
+def check_exchanges(implementation: str) -> None:
+    """Four devices or more pose as two hosts."""
+    count = jax.device_count()
+    mesh = Mesh(np.reshape(jax.devices(), (2 if count > 2 and count % 2 == 0 else 1, -1)), _RANKS)
+    placement = mm.place_experts(np.arange(2 * count) ** 2, count, spare=1)
+    _check_exchange(mesh, implementation, 2, exchange="all_to_all", placement=placement)
+    # With two slots, most tokens would need both hosts, and a round would have room for all.
+    _check_exchange(mesh, implementation, 1, exchange=_TWO_HOPS)
+    sizes = {"max_tokens": 2 * 48, "hidden": 128, "top_k": 1}
+    with mm.PeerWorkspace.for_moe(mesh, "ep", **sizes, timeout_s=_TIMEOUT_S) as workspace:
+        _check_exchange(mesh, implementation, 1, exchange=_TWO_HOPS, workspace=workspace)
+        workspace.check()
+
+
+def _check_exchange(mesh: Mesh, implementation: str, top_k: int, **options: Any) -> None:
+    """The result and the gradients, in one round and in several."""
+    case = moe_cases.random_case(48 * mesh.size, 128, 64, 2 * mesh.size, top_k)
+    placed = jax.tree.map(lambda a: a[options.get("placement", ...)], case.experts)
+    constants = _place(mesh, P(_RANKS), placed), None
+    layer = sharded_layer(mesh, _RANKS, implementation=implementation, **options)
+    layer = exchanges.with_gradients(layer)
+    for ids in (case.ids, case.ids % 2):
+        one = case.but(ids=ids)
+        y, gradients = _whole(layer(*_place(mesh, P(_RANKS), one.args[:3]), constants=constants))
+        one.check(y, implementation, partial_sums=2)
+        dy = np.asarray(jnp.cos(case.x), float)
+        one.check_gradients((*gradients, case.experts, None), dy, implementation)
 
 
 def _check_moe(mesh: Mesh, implementation: str) -> None:
@@ -59,5 +91,5 @@ def _place(mesh: Mesh, specs: Any, tree: Any) -> Any:
     return jax.tree.map(place, jax.tree.broadcast(specs, tree), tree)
 
 
-def _whole(array: jax.Array) -> Any:
-    return multihost_utils.process_allgather(array, tiled=True)
+def _whole(tree: Any) -> Any:
+    return multihost_utils.process_allgather(tree, tiled=True)

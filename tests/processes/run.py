@@ -1,57 +1,32 @@
-"""Runs both ops with one process for each GPU, so that workspaces come from CUDA IPC.
+"""Runs both ops and the exchanges with one process for each GPU, so that workspaces use CUDA IPC.
 
-The hardware script runs it, with `tests/` on PYTHONPATH. In a rehearsal the processes cannot share
-a workspace, so the same calls go through XLA's collectives.
+The hardware script runs it, with the root and `tests/` on PYTHONPATH. In a rehearsal each process
+has two CPU devices. The interpreter joins only those, so calls with more peers take the reference.
 """
 
 import argparse
-import multiprocessing
-import socket
 import sys
-from multiprocessing import connection
 
-import jax
+from examples import cluster
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--join", action="store_true", help="be one of the processes")
     args = parser.parse_args()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    spawn = multiprocessing.get_context("spawn").Process
-    implementation = "reference" if args.rehearse else "cuda"
-    waiting = {}
-    for rank in range(args.count):
-        worker = spawn(target=_work, args=(address, args.count, rank, implementation), daemon=True)
-        worker.start()
-        waiting[worker.sentinel] = worker
-    while waiting:
-        worker = waiting.pop(connection.wait(waiting)[0])
-        worker.join()
-        if worker.exitcode:
-            for other in waiting.values():
-                other.kill()  # They would wait for the one that failed.
-            return 1
-    print(f"{args.count} processes agree with the oracles")
-    return 0
+    if not args.join:
+        cluster.run([*sys.argv, "--join"], args.count, 2 if args.rehearse else None)
+        print(f"{args.count} processes agree with the oracles")
+        return
+    with cluster.joined():
+        # Importing the tests' helpers starts JAX's backend, which had to wait for the others.
+        from processes import checks
 
-
-def _work(address: str, count: int, rank: int, implementation: str) -> None:
-    jax.distributed.initialize(
-        address,
-        count,
-        rank,
-        local_device_ids=[rank],
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-    )
-    # Importing the tests' helpers starts JAX's backend, which had to wait for the above.
-    from processes import checks
-
-    checks.check_both_ops(implementation)
+        checks.check_both_ops("reference" if args.rehearse else "cuda")
+        checks.check_exchanges("interpret" if args.rehearse else "cuda")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
