@@ -10,6 +10,7 @@ import argparse
 import functools
 import pydoc_data.topics
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cluster
@@ -76,9 +77,8 @@ def loss_on_one_rank(model: Model, batch: jax.Array) -> tuple[jax.Array, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_step(mesh: Mesh, model: Model, batch: jax.Array) -> tuple[Model, Any]:
-    loss = jax.shard_map(loss_on_one_rank, mesh=mesh, in_specs=(SPECS, P(RANKS)), out_specs=P())
-    gradients, report = jax.grad(loss, has_aux=True)(model, batch)
+def train_step(loss_of: Callable[..., Any], model: Model, batch: jax.Array) -> tuple[Model, Any]:
+    gradients, report = jax.grad(loss_of, has_aux=True)(model, batch)
     return jax.tree.map(lambda w, dw: w - LEARNING_RATE * dw, model, gradients), report
 
 
@@ -105,6 +105,7 @@ def train(hosts: int, steps: int) -> None:
         )
     # JAX numbers devices process by process, so each row is one host's.
     mesh = Mesh(np.reshape(jax.devices(), (hosts, -1)), RANKS)
+    loss_of = jax.shard_map(loss_on_one_rank, mesh=mesh, in_specs=(SPECS, P(RANKS)), out_specs=P())
     text = np.frombuffer(pydoc_data.topics.topics["specialnames"].encode(), np.uint8)
     model = spread(mesh, SPECS, new_model())
     say(f"{jax.process_count()} processes, as the mesh {dict(mesh.shape)}")
@@ -112,9 +113,8 @@ def train(hosts: int, steps: int) -> None:
     for step in range(steps):
         batch = spread(mesh, P(RANKS), batch_of(text, step))
         if step == 0:
-            calls = mm.explain(functools.partial(train_step, mesh), model, batch)
-            say(calls.split("\n\n")[0])  # The forward pass, with the size of a round.
-        model, (loss, queue) = train_step(mesh, model, batch)
+            say(mm.explain(loss_of, model, batch))  # It shows how many tokens a round takes.
+        model, (loss, queue) = train_step(loss_of, model, batch)
         say(f"step {step:3}: loss {loss:.5f}, up to {queue} tokens from one rank for one host")
 
 
