@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from processes.jobs import ROOT, outcomes_of
 
+import jax_megamoe as mm
 from benchmarks import exchanges
 from examples import cluster
 
@@ -94,6 +96,15 @@ def test_a_workspace_waits_for_no_process_outside_its_mesh():
     outcomes = outcomes_of(["-c", WITHOUT_THE_LAST_PROCESS], 3, devices=2)
     assert [outcome.status for outcome in outcomes] == [0, 0, 0], outcomes
     assert [outcome.stdout.split()[-1] for outcome in outcomes] == ["True", "True", "False"]
+
+
+def test_an_exception_leaves_a_workspace_without_waiting_for_peers_in_other_processes():
+    mesh = jax.sharding.AbstractMesh((2,), ("ep",))
+    workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=8, hidden=128, top_k=2)
+    workspace.memory.spans_processes = True
+    with pytest.raises(OSError, match="a bad file"), workspace:
+        raise OSError("a bad file")
+    assert not workspace.memory.closed
 
 
 @pytest.mark.long
