@@ -56,7 +56,7 @@ def multiply(operands: Operands, options: Options, bind: Callable[[Operands, Opt
         low_rank = bind(Operands(update.low, update.factors, sizes), narrow)
         return (widened(main) + update.scale * widened(low_rank)).astype(options.out_dtype)
     assert second is not None
-    terms = [Operands(*pair, sizes, operands.layer) for pair in ((lhs, rhs), second)]
+    terms = [Operands(a, b, sizes, operands.layer) for a, b in ((lhs, rhs), second)]
     return (product(terms[0], _F32) + product(terms[1], _F32)).astype(options.out_dtype)
 
 

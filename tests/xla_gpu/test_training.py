@@ -32,8 +32,13 @@ def step_of(layer, argnums):
 def test_qwen3_on_one_gpu():
     shapes = *tokens(TOKENS, 2048), experts(**QWEN3_30B)
     program = h100.compile_for_one(step_of(mm.mega_moe, (0, 2, 3)), *shapes)
-    assert program.kernel_calls == 1 + 2 + 3 + 3  # The layer, gate and up again, and the gradients.
+    assert program.kernel_calls == 1 + 2 + 3  # The layer, and the gradients of rows and of weights.
     assert not program.xlas_products and not program.host_waits
+    # XLA writes nothing that has a row for each slot, so it neither gathers nor activates them.
+    rows = 8 * TOKENS * QWEN3_30B["intermediate"]
+    assert not program.arrays_written(at_least=rows)
+    results = [array for step in program.kernels for array in step.instruction.results]
+    assert not [array for array in results if array.dtype == "f32" and array.size >= rows]
     assert program.temporary_bytes < 1.5 * GIB
 
 

@@ -33,7 +33,7 @@ class ActivationEpilogue {
       : params_(params), through_(params.through), tile_(tile), staging_(staging), warp_(warp) {}
 
   DEVICE void run(const typename Tiling::Totals& totals) {
-    const bool has_two_halves = tile_.first_column + kScaleBlock < params_.out_width();
+    const bool has_two_halves = tile_.first_column + kScaleBlock < params_.width;
     const int turns = (1 + has_two_halves) * kTurnsInHalf;
     Inputs next = fetch(0);
 #pragma unroll 1
@@ -44,11 +44,16 @@ class ActivationEpilogue {
       if constexpr (!Tiling::kDecodes) fetch_next();
       if (turn % 2 == 0) stage(totals, turn / 2);
       float intermediate[kRun];
-      store_gradients(turn, inputs, intermediate);
+      const Gradients gradients = gradients_of(inputs, unweighted(turn), intermediate);
+      const Place place = place_in(turn);
+      store(gradients.gate, through_.dgate, place);
+      store(gradients.up, params_.out, place);
       if constexpr (Tiling::kDecodes) fetch_next();
       round_as_rows(intermediate);
-      store_weight_gradient(turn, intermediate);
-      if (through_.intermediate) store_weighted(turn, inputs.weight, intermediate);
+      store_weight_gradient(unweighted(turn), intermediate, place);
+#pragma unroll
+      for (float& value : intermediate) value *= inputs.weight;
+      store(Run::from(intermediate), through_.intermediate, place);
     }
   }
 
@@ -57,10 +62,15 @@ class ActivationEpilogue {
   static constexpr int kTurnsInHalf = kWarpRows / 2, kStagedRows = 4;
   static_assert(kStagedRows * kScaleBlock * sizeof(float) == sizeof(RowStore::Staging));
   using Run = Packed<kType, kRun>;
+  using Floats = Packed<Dtype::kF32, kRun>;
 
   struct Inputs {
     Run gate, up;
     float weight;
+  };
+
+  struct Gradients {
+    Run gate, up;
   };
 
   struct Place {
@@ -73,11 +83,11 @@ class ActivationEpilogue {
     const int row = warp_ * kWarpRows + turn % kTurnsInHalf * 2 + lane / kLanesInRow;
     const int column =
         tile_.first_column + turn / kTurnsInHalf * kScaleBlock + lane % kLanesInRow * kRun;
-    return {tile_.first_row + row, column, row < tile_.rows && column < params_.out_width()};
+    return {tile_.first_row + row, column, row < tile_.rows && column < params_.width};
   }
 
   DEVICE int64_t element_at(Place place) const {
-    return int64_t{place.row} * params_.out_width() + place.column;
+    return int64_t{place.row} * params_.width + place.column;
   }
 
   // Zeros give zeros in every result. They stand in past the edges, and past the last group.
@@ -93,8 +103,9 @@ class ActivationEpilogue {
 
   // Each row permutes its runs, so that the four rows of one store fall in distinct banks.
   template <int kCount>
-  DEVICE auto& staged(unsigned row, unsigned column) const {
-    float* start = reinterpret_cast<float*>(&staging_) + row * kScaleBlock + (column ^ row * kRun);
+  DEVICE auto& staged(unsigned row, unsigned run, unsigned in_run) const {
+    const unsigned place = run / kStagedRows * kStagedRows + (run % kStagedRows ^ row);
+    float* start = reinterpret_cast<float*>(&staging_) + row * kScaleBlock + place * kRun + in_run;
     return *reinterpret_cast<hw::InShared<hw::Vector<uint32_t, kCount>>*>(start);
   }
 
@@ -108,7 +119,7 @@ class ActivationEpilogue {
 #pragma unroll
       for (int pair = 0; pair < kScaleBlock / 8; ++pair) {
         const float* values = totals[kHalf] + value_idx(pair, kRow);
-        staged<2>(row % kStagedRows, fragment_column(pair, lane)) =
+        staged<2>(row % kStagedRows, pair, fragment_column(0, lane)) =
             Packed<Dtype::kF32, 2>::from(values).vectors[0];
       }
     });
@@ -116,52 +127,45 @@ class ActivationEpilogue {
   }
 
   // The lane's totals: the intermediate's gradient, before its routing weight.
-  DEVICE Packed<Dtype::kF32, kRun> unweighted(unsigned turn) const {
+  DEVICE Floats unweighted(unsigned turn) const {
     const unsigned lane = own_lane();
-    const unsigned row = turn % 2 * 2 + lane / kLanesInRow, column = lane % kLanesInRow * kRun;
-    return {{staged<4>(row, column), staged<4>(row, column + 4)}};
+    const unsigned row = turn % 2 * 2 + lane / kLanesInRow, run = lane % kLanesInRow;
+    return {{staged<4>(row, run, 0), staged<4>(row, run, 4)}};
   }
 
-  DEVICE void store_gradients(int turn, const Inputs& inputs, float (&intermediate)[kRun]) const {
-    const auto gradient = unweighted(turn);
-    Run dgate, dup;
+  DEVICE Gradients gradients_of(const Inputs& inputs, const Floats& unweighted,
+                                float (&intermediate)[kRun]) const {
+    Gradients gradients;
     with_slopes(through_.activation, [&](auto slopes_at) {
       float along_gate[kRun], along_up[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         const Slopes slopes = slopes_at(inputs.gate[i], inputs.up[i]);
-        const float weighted = inputs.weight * gradient[i];
+        const float weighted = inputs.weight * unweighted[i];
         intermediate[i] = slopes.value;
         along_gate[i] = weighted * slopes.along_gate, along_up[i] = weighted * slopes.along_up;
       }
-      dgate = Run::from(along_gate), dup = Run::from(along_up);
+      gradients = {Run::from(along_gate), Run::from(along_up)};
     });
-    const Place place = place_in(turn);
-    if (!place.is_inside) return;
-    if (through_.dgate) dgate.store(through_.dgate, element_at(place));
-    dup.store(params_.out, element_at(place));
+    return gradients;
   }
 
-  DEVICE void store_weight_gradient(int turn, const float (&intermediate)[kRun]) const {
-    const auto gradient = unweighted(turn);
+  DEVICE void store(const Run& run, void* result, Place place) const {
+    if (result && place.is_inside) run.store(result, element_at(place));
+  }
+
+  DEVICE void store_weight_gradient(const Floats& unweighted, const float (&intermediate)[kRun],
+                                    Place place) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) sum = fmaf(gradient[i], intermediate[i], sum);
+    for (int i = 0; i < kRun; ++i) sum = fmaf(unweighted[i], intermediate[i], sum);
 #pragma unroll
     for (int distance = 1; distance < kLanesInRow; distance *= 2) {
       sum += hw::shuffle(sum, hw::lane_idx() ^ distance);
     }
-    const Place place = place_in(turn);
     if (!place.is_inside || place.column % kScaleBlock != 0) return;
     const int64_t part = place.column / kScaleBlock;
     hw::store(through_.dweights + part * params_.groups.num_rows + place.row, sum);
-  }
-
-  DEVICE void store_weighted(int turn, float weight, float (&intermediate)[kRun]) const {
-#pragma unroll
-    for (float& value : intermediate) value *= weight;
-    const Place place = place_in(turn);
-    if (place.is_inside) Run::from(intermediate).store(through_.intermediate, element_at(place));
   }
 
   DEVICE void round_as_rows(float (&values)[kRun]) const {

@@ -23,8 +23,8 @@ class ScaleSource {
     rows_left_ = tile.rows - hw::lane_idx();
     // A half past the edge loads as zeros and is never stored, so any scale will do for it.
     const int column = tile.first_column + hw::lane_idx() * Tiling::kHalfColumns;
-    const int64_t block = int64_t{tile.matrix} * ceil_div(params.out_width(), kScaleBlock) +
-                          (column < params.out_width() ? column / kScaleBlock : 0);
+    const int64_t block = int64_t{tile.matrix} * ceil_div(params.width, kScaleBlock) +
+                          (column < params.width ? column / kScaleBlock : 0);
     half_ = static_cast<const float*>(params.rhs.scales) + block * steps_;
   }
 
@@ -268,9 +268,9 @@ class Kernel {
       }
     }
     const int64_t rows_above = is_outer() ? int64_t{tile.group} * params_.lhs.width : 0;
-    const int64_t bytes_above = rows_above * params_.out_width() * bytes_of(params_.out_dtype);
+    const int64_t bytes_above = rows_above * params_.width * bytes_of(params_.out_dtype);
     uint8_t* matrix = static_cast<uint8_t*>(params_.out) + bytes_above;
-    pipeline_.store(tile, totals, matrix, params_.out_dtype, params_.out_width());
+    pipeline_.store(tile, totals, matrix, params_.out_dtype, params_.width);
   }
 
   const Params& params_;

@@ -66,7 +66,7 @@ Params make_params(const Variant& variant, const RaggedDot& problem, bool is_out
   const int num_rows = problem.groups.num_rows, groups = problem.groups.count;
   const int box_rows = is_outer ? kBoxSide : variant.tiling.rows;
   Params params = {problem};
-  params.is_outer = is_outer;
+  params.width = problem.out_width(), params.is_outer = is_outer;
   const auto set_term = [&](Term::Place place, const RaggedRows& rows, const Weights& weights) {
     const bool is_update = place == Term::kUpdate;
     const int matrices = is_outer ? 1 : is_update ? groups : problem.num_layers * groups;
@@ -87,8 +87,7 @@ Params make_params(const Variant& variant, const RaggedDot& problem, bool is_out
     params.last_term = set_term(Term::kSecond, problem.second_lhs, problem.second_rhs);
   }
   const auto map_of = [&](const void* kept) {
-    return hw::make_tensor_map(
-        in_boxes(kept, problem.out_dtype, num_rows, problem.out_width(), box_rows));
+    return hw::make_tensor_map(in_boxes(kept, problem.out_dtype, num_rows, params.width, box_rows));
   };
   if (problem.through.gate) params.gate_map = map_of(problem.through.gate);
   if (problem.through.up) params.up_map = map_of(problem.through.up);

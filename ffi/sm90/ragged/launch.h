@@ -24,6 +24,7 @@ struct Params : RaggedDot {
   Term terms[3];
   int first_term, last_term;  // Of those that there are
   int num_steps;              // Of all terms
+  int width;                  // Of the result
   bool is_outer;
   RaggedRows outer_rhs;
   hw::TensorMap gate_map, up_map;  // Of `through`, for hints alone

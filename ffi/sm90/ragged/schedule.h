@@ -85,7 +85,7 @@ class Schedule {
     return from_below(value, 1);
   }
 
-  DEVICE int column_tiles() const { return ceil_div(params_.out_width(), Tiling::kColumns); }
+  DEVICE int column_tiles() const { return ceil_div(params_.width, Tiling::kColumns); }
   DEVICE int row_tiles() const { return tables_.first_tile[params_.groups.count + 1]; }
   DEVICE int outer_row_tiles() const { return ceil_div(params_.lhs.width, Tiling::kRows); }
 

@@ -20,11 +20,17 @@ DEVICE void with_slopes(const Activation& activation, Body&& body) {
   using moe::kLog2E, moe::sigmoid;
   if (activation.kind == Activation::kSwiGlu) {
     const float limit = activation.limit, alpha = activation.alpha;
+    const auto unclamped = [&](float g, float up) -> Slopes {
+      const float s = sigmoid(alpha * kLog2E, g), gated = g * s, u = up + activation.up_offset;
+      return {gated * u, fmaf(alpha * gated, 1 - s, s) * u, gated};
+    };
+    // The clamps are almost half the work, and most models have none.
+    if (limit == INFINITY) return body(unclamped);
     body([&](float gate, float up) -> Slopes {
-      const float g = hw::min_nan(gate, limit), s = sigmoid(alpha * kLog2E, g), gated = g * s;
-      const float u = hw::max_nan(hw::min_nan(up, limit), -limit) + activation.up_offset;
-      const float slope = fmaf(alpha * gated, 1 - s, s) * slope_below(gate, limit);
-      return {gated * u, slope * u, gated * slope_below(fabsf(up), limit)};
+      const Slopes inside =
+          unclamped(hw::min_nan(gate, limit), hw::max_nan(hw::min_nan(up, limit), -limit));
+      return {inside.value, inside.along_gate * slope_below(gate, limit),
+              inside.along_up * slope_below(fabsf(up), limit)};
     });
   } else if (activation.kind == Activation::kGeGlu) {
     constexpr float kSlope = 2 * 0.7978845608028654f, kCubic = 0.044715f;

@@ -247,8 +247,9 @@ void backward_cases() {
 
   const Activation swiglu = {Activation::kSwiGlu, 1.5, 1.702, 1}, geglu = {Activation::kGeGlu};
   const Activation situ = {.kind = Activation::kSiTu, .gate_beta = 4, .up_beta = 25};
-  const Activation relu2 = {Activation::kRelu2};
+  const Activation relu2 = {Activation::kRelu2}, plain = {Activation::kSwiGlu, INFINITY, 1};
   dot_in_each_variant(kBf16, {kBf16}, false, kBf16, {" gathered, SwiGLU", true, false, 0, swiglu});
+  dot_in_each_variant(kBf16, kNvfp4, false, kBf16, {" plain SwiGLU", false, false, 0, plain});
   dot_in_each_variant(kF16, {kF16}, true, kF16, {" SiTU", false, false, 0, situ});
   dot_in_each_variant(kF16, kMxfp4, false, kF16,
                       {" gathered, updated, ReLU2", true, false, 16, relu2});
