@@ -65,7 +65,9 @@ class Activated:
 
     inputs: tuple[jax.Array, ...]
     weights: jax.Array
-    activation: Any  # A pytree that can be called with the inputs
+    activation: (
+        Any  # A pytree that takes the inputs. Only `through_activation` lets it have leaves.
+    )
     rows: np.dtype = dataclasses.field(metadata={"static": True})
     wants_intermediate: bool = dataclasses.field(metadata={"static": True})
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_megamoe.ragged import apart, partition, reference, xla
 from jax_megamoe.ragged.kernel import ragged_call, result_of
@@ -82,31 +83,37 @@ def _lower(operands: Operands, options: Options, platform: str) -> Any:
 
 def _batch(operands: Operands, batched: Operands, options: Options) -> Any:
     is_row = _marking_rows(operands)
-    only_rows = jax.tree.leaves(batched) == jax.tree.leaves(is_row)
-    is_dot = options.product is not Product.OUTER
-    if is_dot and (operands.activated or isinstance(operands.lhs, Gathered)):
-        # Taken apart, the products of many cotangents can share their weights.
-        in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
-        return jax.vmap(lambda one: apart.multiply(one, options, _bind), (in_axes,))(operands)
-    if not is_dot or not only_rows or operands.lhs.shape[0] == 0:
+    leaves = list(zip(*map(jax.tree.leaves, (operands, batched, is_row)), strict=True))
+    only_rows = all(is_row or not is_batched for _, is_batched, is_row in leaves)
+    size = next(len(leaf) for leaf, is_batched, _ in leaves if is_batched)
+    if options.product is Product.OUTER or not only_rows or size == 0:
         return one_call_each(lambda one: _bind(one, options), operands, batched)
+
     # With the mapped axis inside the rows', each group is that many times as long.
-    size, num_rows, _ = operands.lhs.shape
+    def merged(leaf: jax.Array, is_batched: bool, is_row: bool) -> jax.Array:
+        if is_batched:
+            return lax.collapse(leaf.swapaxes(0, 1), 0, 2)
+        return leaf.repeat(size, axis=0) if is_row else leaf
 
-    def merged(leaf: jax.Array, is_row: bool) -> jax.Array:
-        return leaf.swapaxes(0, 1).reshape(size * num_rows, -1) if is_row else leaf
-
-    sizes = size * jnp.diff(operands.group_bounds())
-    operands = jax.tree.map(merged, operands, is_row)._replace(group_sizes=sizes)
-    return _bind_checked(operands, options).reshape(num_rows, size, -1).swapaxes(0, 1)
+    num_rows, sizes = operands.lhs.shape[-2], size * jnp.diff(operands.group_bounds())
+    operands = jax.tree.map(merged, operands, batched, is_row)._replace(group_sizes=sizes)
+    if isinstance(lhs := operands.lhs, Gathered):
+        check_countable("tokens, vmap axes included", lhs.tokens.shape[0])
+        indices = size * lhs.indices + jnp.tile(jnp.arange(size, dtype=jnp.int32), num_rows)
+        operands = operands._replace(lhs=Gathered(lhs.tokens, indices))
+    return jax.tree.map(
+        lambda rows: rows.reshape(num_rows, size, *rows.shape[1:]).swapaxes(0, 1),
+        _bind_checked(operands, options),
+    )
 
 
 def _marking_rows(operands: Operands) -> Operands:
-    marks = jax.tree.map(lambda leaf: False, operands)
+    marks, rows = (jax.tree.map(lambda leaf, m=mark: m, operands) for mark in (False, True))
     return marks._replace(
-        lhs=jax.tree.map(lambda leaf: True, operands.lhs),
+        lhs=rows.lhs,
         update=marks.update and dataclasses.replace(marks.update, low=True),
         second=marks.second and (True, marks.second[1]),
+        activated=rows.activated,
     )
 
 

@@ -314,6 +314,8 @@ def test_under_vmap_and_inside_shard_map(implementation):
         each = [to_numpy(jax.jit(run)(dy, gate)) for dy in dys]
         mapped = jax.jit(jax.vmap(run, (0, None)))(dys, gate)
     jax.tree.map(lambda a, *b: tolerance.assert_same_bits(a, np.stack(b)), mapped, *each)
+    text = jax.jit(jax.vmap(lambda dy: run(dy, gate)[:2])).lower(dys).as_text()
+    assert "while" not in text
     mesh = make_mesh(implementation, (2,), ("data",), jax.sharding.AxisType.Auto)
     on_ranks = jax.shard_map(run, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"))
     sharded = jax.jit(on_ranks)(np.concatenate(dys), gate)
