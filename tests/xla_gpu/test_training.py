@@ -89,7 +89,8 @@ def test_no_layer_keeps_its_narrowed_masters_for_the_backward_pass():
         layers = [experts(**QWEN3_30B, dtype=jnp.float32)] * depth
         return h100.compile_for_one(step_of(model, 3), *tokens(128, 2048), layers).temporary_bytes
 
-    assert temporary_bytes(2) < 1.1 * temporary_bytes(1)
+    # With one layer, XLA finds room for everything in the gradients that it has yet to write.
+    assert temporary_bytes(3) < 1.1 * temporary_bytes(2)
 
 
 def test_fp8_training_of_float32_masters():
