@@ -21,6 +21,7 @@ from jax_megamoe.ragged import window
 from jax_megamoe.ragged.operands import Operands, Options
 from jax_megamoe.ragged.split import DIMENSIONS, Split, choose
 from jax_megamoe.runtime import account, choice, kernel_call
+from jax_megamoe.runtime.axes import psum_scatter
 from jax_megamoe.runtime.backends import NATIVE
 from jax_megamoe.version import __version__
 
@@ -140,7 +141,7 @@ def _on_one_device(
     left = [axis for each in summed.values() for axis in each]
     for dimension, more in enumerate(split.scattered.values()):
         if more:
-            part = lax.psum_scatter(part, more, scatter_dimension=dimension, tiled=True)
+            part = psum_scatter(part, more, dimension)
             left = [axis for axis in left if axis not in more]
     return lax.psum(part, tuple(left)).astype(out_dtype)
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import P
 from jax.sharding import AxisType
 from support.exchanges import assert_close, assert_same_bits, routings, small_case, with_gradients
 from support.implementations import ALL, SM90, make_mesh
