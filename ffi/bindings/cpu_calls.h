@@ -35,7 +35,7 @@ inline cpu::MatmulProblem read_cpu_matmul(Call& call) {
   return problem;
 }
 
-inline cpu::MatmulProblem read_updated_dot(Call& call) {
+inline cpu::MatmulProblem read_cpu_ragged_dot(Call& call) {
   const RaggedDot dot = read_ragged_dot(call);
   cpu::require_widths(dot.rhs.columns, dot.rhs.depth);
   const auto factors = [&](const RaggedRows& lhs, const Weights& rhs) {
@@ -53,20 +53,6 @@ inline cpu::MatmulProblem read_updated_dot(Call& call) {
   x.scale = dot.update.scale;
   problem.update = cpu::Factors{x, dot.update.factors};
   return problem;
-}
-
-inline cpu::TakeRows read_take_rows(Call& call) {
-  const Buffer &rows = call.operand("rows"), &indices = call.operand("indices");
-  const int num_rows = rows.extent(0, 2), width = rows.extent(1, 2), count = indices.extent(0, 1);
-  require(rows.size() > 0 && bits_of(rows.dtype) >= 8 && width <= cpu::kMaxMatmulWidth,
-          "it needs rows of whole bytes, neither empty nor wider than ", cpu::kMaxMatmulWidth);
-  call.require_all_operands_read();
-  return {.rows = rows.as<const uint8_t>(rows.dtype, {num_rows, width}),
-          .indices = indices.as<const int32_t>(Dtype::kS32, {count}),
-          .out = call.result("y").as<uint8_t>(rows.dtype, {count, width}),
-          .num_rows = num_rows,
-          .num_indices = count,
-          .row_bytes = width * bytes_of(rows.dtype)};
 }
 
 }  // namespace megamoe

@@ -85,9 +85,8 @@ NB_MODULE(_cpu, module) {
   nb::dict handlers;
   add_op<read_moe_call>(module, handlers, "moe");
   add_op<read_cpu_matmul>(module, handlers, "matmul");
-  add_op<read_updated_dot>(module, handlers, "ragged_dot");
+  add_op<read_cpu_ragged_dot>(module, handlers, "ragged_dot");
   add_op<read_ragged_outer>(module, handlers, "ragged_outer");
-  add_op<read_take_rows>(module, handlers, "take_rows");
   export_handlers(module, handlers);
   module.def("instruction_sets", instruction_sets, "Those this processor runs, fastest first.");
   module.def("use_instruction_set", use_instruction_set, nb::arg("name"),

@@ -1,7 +1,7 @@
 # Files for newer instruction sets come last: where several files emit the same inline function,
 # the linker keeps the first copy, and that one must run on every processor.
 add_native_module(_cpu
-  ffi/bindings/cpu_module.cc ffi/cpu/moe.cc ffi/cpu/matmul.cc ffi/cpu/ragged.cc ffi/cpu/threads.cc
+  ffi/bindings/cpu_module.cc ffi/cpu/moe.cc ffi/cpu/matmul.cc ffi/cpu/outer.cc ffi/cpu/threads.cc
   ffi/cpu/instruction_sets.cc ffi/cpu/isa/portable.cc)
 
 function(add_instruction_set name)

@@ -1,6 +1,7 @@
 // What an instruction set offers to the ops, and which sets this processor runs.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -22,6 +23,12 @@ struct Output {
   int width;
 };
 
+// What a product fetches into the cache meanwhile.
+struct Upcoming {
+  Submatrix weights;                                     // Of the next product.
+  std::array<std::span<const uint8_t>, 2> factors = {};  // Of this one's adapter.
+};
+
 struct WeightedRow {
   int64_t row;
   float weight;
@@ -32,6 +39,11 @@ struct Factor {
   const void* values;  // [rank, depth] or [columns, rank]
   Dtype dtype, rounded_to;
   int rank;
+
+  // `extent` is its other one.
+  std::span<const uint8_t> bytes(size_t extent) const {
+    return {static_cast<const uint8_t*>(values), extent * rank * bytes_of(dtype)};
+  }
 };
 
 using MultiplyOuter = void (*)(const RaggedOuter&, const OuterTile&, void* room);
@@ -41,8 +53,8 @@ struct Routines {
   // Fills a row's blocks from `first_block` on. Unless `copy` is null, it gets their values too.
   void (*store_row)(const Input&, int64_t input_row, const Rows&, int row, int first_block,
                     Output copy);
-  // Any outer scale then multiplies the totals. It starts to fetch what the next call will read.
-  void (*add_product)(const ChosenRows&, const Submatrix& weights, const Submatrix& upcoming,
+  // Any outer scale then multiplies the totals.
+  void (*add_product)(const ChosenRows&, const Submatrix& weights, const Upcoming&,
                       const TileTotals&);
   // Adds `terms[row * stride + column]`.
   void (*add_terms)(const float* terms, int64_t stride, const TileTotals&);

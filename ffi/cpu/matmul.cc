@@ -77,16 +77,13 @@ class Matmul {
 
   // Each thread stores the rows of the batches that it meets.
   void run_on_own_rows(const std::vector<Group>& batches) const {
-    const std::vector<Tile<Group>> tiles = tiles_for(batches);
-    const int count = tiles.size();
-    parallel_for(resources_.threads, count, [&](int index, int previous) {
-      const Group& batch = *tiles[index].batch;
+    const auto run = [&](Tile<Group> tile, Tile<Group> next, bool is_new_batch) {
+      const Group& batch = *tile.batch;
       const Stored stored = place(own_scratch(), batch.first_row, batch.rows);
-      if (previous < 0 || tiles[previous].batch != &batch) {
-        for (int row = 0; row < batch.rows; ++row) store_row(stored, row);
-      }
-      multiply(stored, tiles[index], tiles[std::min(index + 1, count - 1)]);
-    });
+      for (int row = 0; is_new_batch && row < batch.rows; ++row) store_row(stored, row);
+      multiply(stored, tile, next);
+    };
+    for_each_tile(resources_.threads, tiles_for(batches), run);
   }
 
   // All threads share the rows, which fit in the call's scratch.
@@ -95,7 +92,7 @@ class Matmul {
     const Threads& threads = resources_.threads;
     for_each_row(threads, num_rows, problem_.w.depth, [&](int row) { store_row(stored, row); });
     for_each_tile(threads, tiles_for(batches),
-                  [&](Tile<Group> tile, Tile<Group> next) { multiply(stored, tile, next); });
+                  [&](Tile<Group> tile, Tile<Group> next, bool) { multiply(stored, tile, next); });
   }
 
  private:
@@ -145,7 +142,7 @@ class Matmul {
       const Submatrix upcoming =
           idx + 1 < count ? tile.weights_in(terms_[idx + 1].w) : next.weights_in(terms_[0].w);
       add_term(terms_[idx], {stored.terms[idx], indices, batch.rows},
-               tile.weights_in(terms_[idx].w), upcoming, totals);
+               tile.weights_in(terms_[idx].w), {upcoming}, totals);
     }
     if (problem_.addend) {
       const int64_t first = batch.first_row * problem_.addend_stride + tile.first_column;
@@ -160,7 +157,7 @@ class Matmul {
 
   // An outer scale multiplies all the totals, so a later term that has one needs its own.
   void add_term(const Term& term, const ChosenRows& rows, const Submatrix& weights,
-                const Submatrix& upcoming, const TileTotals& totals) const {
+                const Upcoming& upcoming, const TileTotals& totals) const {
     if (!term.w.outer_scales || &term == &terms_.front()) {
       return routines_.add_product(rows, weights, upcoming, totals);
     }
@@ -181,7 +178,7 @@ class Matmul {
       const bool is_last = depth + kSliceDepth >= w.depth;
       const TileTotals totals = zeroed_totals(rows.count, tile.columns);
       routines_.add_product(rows, slice(tile, depth),
-                            is_last ? slice(next, 0) : slice(tile, depth + kSliceDepth), totals);
+                            {is_last ? slice(next, 0) : slice(tile, depth + kSliceDepth)}, totals);
       uint32_t* y = static_cast<uint32_t*>(problem_.y.values) +
                     int64_t{tile.batch->first_row} * w.columns + tile.first_column;
       for (int row = 0; row < rows.count; ++row, y += w.columns) {

@@ -18,25 +18,22 @@ int64_t result_bytes(const MoeProblem& problem) {
   return int64_t{problem.shape.hidden} * bytes_of(problem.arithmetic.results());
 }
 
-// What adapters add for one row or token: a copy of it in floats, and its low rows, which are
-// padded.
+// A thread keeps a batch's low rows for gate and up. Beyond this, grouped products are quicker too.
+constexpr int kMaxRank = 256;
+constexpr int kLowFloats = kMaxTileRows * kMaxRank;
+static_assert(2 * kLowFloats * sizeof(float) <= kOwnBytes);
+
+// Adapters need a copy of each row's values.
 int64_t copy_bytes(const MoeProblem& problem, int width) {
   return problem.has_adapters() ? width * bytes_of(problem.backward_dtype) + Arena::kSlack : 0;
-}
-
-int64_t low_bytes(const Adapter& adapter) {
-  return adapter.rank ? adapter.rank * sizeof(float) + 2 * Arena::kSlack : 0;
 }
 
 // The most that `Chunk` takes for each token. At worst, each of its slots is a batch.
 int64_t token_bytes(const MoeProblem& problem) {
   const MoeShape& shape = problem.shape;
-  const ExpertStack& routed = problem.routed;
   const int64_t slot_bytes = 3 * sizeof(int32_t) + result_bytes(problem) + Arena::kSlack;
-  const int64_t routed_bytes = Arena::row_bytes(shape.intermediate) +
-                               copy_bytes(problem, shape.intermediate) +
-                               low_bytes(routed.gate.adapter) + low_bytes(routed.up.adapter) +
-                               low_bytes(routed.down.adapter);
+  const int64_t routed_bytes =
+      Arena::row_bytes(shape.intermediate) + copy_bytes(problem, shape.intermediate);
   return Arena::row_bytes(shape.hidden) + copy_bytes(problem, shape.hidden) +
          slots_per_token(shape) * slot_bytes + shape.top_k * routed_bytes +
          shape.num_shared * Arena::row_bytes(shape.shared_intermediate);
@@ -56,13 +53,17 @@ enum Matrix { kGate, kUp, kDown };
 struct Batch : Group {
   const ExpertStack* stack;
   Rows intermediate;
-  // Only for adapters: the intermediate's values, and each matrix's rows after its first factor.
-  Output intermediate_copy = {};
-  Totals lows[3] = {};
+  Output intermediate_copy = {};  // Its values, for an adapter.
 
   const Projection& operator[](Matrix matrix) const {
     return matrix == kGate ? stack->gate : matrix == kUp ? stack->up : stack->down;
   }
+};
+
+// As `for_each_tile` gives them.
+struct Turn {
+  Tile<Batch> tile, next;
+  bool is_new_batch;
 };
 
 // A run of tokens that fits in the scratch. A row is one token's visit to one expert.
@@ -98,12 +99,8 @@ class Chunk {
       return tiles_of(batches_, threads.count, [=](const Batch& batch) { return batch[matrix]; });
     };
     for_each_row(threads, tokens_.count, shape_.hidden, [&](int idx) { store_token(idx); });
-    compute_lows({kGate, kUp}, threads);
-    for_each_tile(threads, tiles(kUp),
-                  [&](Tile<Batch> tile, Tile<Batch> next) { gate_and_up(tile, next); });
-    compute_lows({kDown}, threads);
-    for_each_tile(threads, tiles(kDown),
-                  [&](Tile<Batch> tile, Tile<Batch> next) { down(tile, next); });
+    for_each_tile(threads, tiles(kUp), [&](auto... turn) { gate_and_up({turn...}); });
+    for_each_tile(threads, tiles(kDown), [&](auto... turn) { down({turn...}); });
     for_each_row(threads, tokens_.count, shape_.hidden, [&](int idx) { combine_token(idx); });
   }
 
@@ -148,11 +145,6 @@ class Chunk {
           arena_.take_rows(*tokens_.product, size, stack.intermediate, stack.down.zero_points);
       Batch batch = {{first_row + first, size, index}, &stack, intermediate};
       if (stack.down.adapter.rank) batch.intermediate_copy = take_copy(size, stack.intermediate);
-      for (Matrix matrix : {kGate, kUp, kDown}) {
-        const int rank = batch[matrix].adapter.rank;
-        if (rank == 0) continue;
-        batch.lows[matrix] = {arena_.take<float>(size * rank + kCacheLine / sizeof(float)), rank};
-      }
       batches_.push_back(batch);
     });
   }
@@ -177,38 +169,41 @@ class Chunk {
             problem_.backward_dtype, adapter.rank};
   }
 
-  void compute_lows(std::initializer_list<Matrix> matrices, const Threads& threads) const {
-    if (!problem_.has_adapters()) return;
-    parallel_for(threads, batches_.size(), [&](int index, int) {
-      for (Matrix matrix : matrices) compute_low(batches_[index], matrix);
-    });
-  }
-
-  void compute_low(const Batch& batch, Matrix matrix) const {
-    const Adapter& adapter = batch[matrix].adapter;
-    if (adapter.rank == 0) return;
+  // The values of the batch's rows, as an adapter of this matrix takes them.
+  RaggedRows copied_rows(const Batch& batch, Matrix matrix) const {
     const Output copy = matrix == kDown ? batch.intermediate_copy : tokens_copy_;
     const int32_t* indices = matrix == kDown ? nullptr : token_of_row_ + batch.first_row;
-    const RaggedRows rows = {copy.values, copy.dtype, nullptr, copy.width, indices, tokens_.count};
-    const Factor a = factor_of(batch, adapter, adapter.a, adapter.a_dtype, copy.width);
-    routines_.multiply_first_factor(rows, batch.rows, a, batch.lows[matrix]);
+    return {copy.values, copy.dtype, nullptr, copy.width, indices, tokens_.count};
   }
 
   static Submatrix weights_of(Matrix matrix, Tile<Batch> tile) {
     return tile.weights_in((*tile.batch)[matrix]);
   }
 
-  TileTotals project(const ChosenRows& rows, Matrix matrix, Tile<Batch> tile,
-                     const Submatrix& upcoming) const {
+  // An adapter comes after its matrix, so that its factors have been fetched meanwhile.
+  TileTotals project(const ChosenRows& rows, Matrix matrix, const Turn& turn,
+                     Upcoming upcoming) const {
+    const Tile<Batch> tile = turn.tile;
     const Batch& batch = *tile.batch;
     const Projection& projection = batch[matrix];
-    const TileTotals totals = zeroed_totals(rows.count, tile.columns, matrix == kGate);
     const Adapter& adapter = projection.adapter;
+    const Factor a = factor_of(batch, adapter, adapter.a, adapter.a_dtype, projection.depth);
     const Factor b = factor_of(batch, adapter, adapter.b, adapter.b_dtype, projection.columns,
                                tile.first_column);
-    prefetch(b.values, 0, tile.columns * std::min(b.rank, kRankMultiple) * bytes_of(b.dtype));
+    upcoming.factors[0] = b.bytes(tile.columns);
+    if (turn.is_new_batch) upcoming.factors[1] = a.bytes(projection.depth);
+
+    const int place = matrix == kGate;
+    const TileTotals totals = zeroed_totals(rows.count, tile.columns, place);
     routines_.add_product(rows, weights_of(matrix, tile), upcoming, totals);
-    if (b.rank) routines_.add_second_factor(batch.lows[matrix], b, problem_.adapter_scale, totals);
+    if (adapter.rank) {
+      const Totals low = {reinterpret_cast<float*>(own_scratch().data) + place * kLowFloats,
+                          adapter.rank};
+      if (turn.is_new_batch) {
+        routines_.multiply_first_factor(copied_rows(batch, matrix), batch.rows, a, low);
+      }
+      routines_.add_second_factor(low, b, problem_.adapter_scale, totals);
+    }
     if (projection.bias) {
       const int64_t first = batch.matrix_idx * projection.columns + tile.first_column;
       routines_.add_terms(projection.bias + first, 0, totals);
@@ -216,13 +211,14 @@ class Chunk {
     return totals;
   }
 
-  void gate_and_up(Tile<Batch> tile, Tile<Batch> next) const {
+  void gate_and_up(const Turn& turn) const {
+    const Tile<Batch> tile = turn.tile;
     const Batch& batch = *tile.batch;
     const ChosenRows rows = {tokens_, token_of_row_ + batch.first_row, batch.rows};
     const bool is_gated = problem_.activation.is_gated();
-    const TileTotals up =
-        project(rows, kUp, tile, is_gated ? weights_of(kGate, tile) : weights_of(kUp, next));
-    const TileTotals gate = is_gated ? project(rows, kGate, tile, weights_of(kUp, next)) : up;
+    const Submatrix next = weights_of(kUp, turn.next);
+    const TileTotals up = project(rows, kUp, turn, {is_gated ? weights_of(kGate, tile) : next});
+    const TileTotals gate = is_gated ? project(rows, kGate, turn, {next}) : up;
     keep(gate, batch.stack->kept.gate, tile);
     keep(up, batch.stack->kept.up, tile);
     routines_.activate(problem_.activation, gate, up);
@@ -250,9 +246,10 @@ class Chunk {
     }
   }
 
-  void down(Tile<Batch> tile, Tile<Batch> next) const {
-    const TileTotals totals =
-        project(in_order(tile.batch->intermediate), kDown, tile, weights_of(kDown, next));
+  void down(const Turn& turn) const {
+    const Tile<Batch> tile = turn.tile;
+    const Upcoming upcoming = {weights_of(kDown, turn.next)};
+    const TileTotals totals = project(in_order(tile.batch->intermediate), kDown, turn, upcoming);
     routines_.store_totals(totals, results_, tile.batch->first_row, tile.first_column);
   }
 
@@ -292,6 +289,10 @@ class Chunk {
 
 int64_t scratch_bytes(const MoeProblem& problem) {
   problem.require_kept_rows(1);
+  const ExpertStack& routed = problem.routed;
+  const int rank =
+      std::max({routed.gate.adapter.rank, routed.up.adapter.rank, routed.down.adapter.rank});
+  require(rank <= kMaxRank, "it fuses adapters of rank up to ", kMaxRank, ", got ", rank);
   kPortable.product_for(problem.arithmetic.weights, problem.arithmetic.rows);
   const auto is_not_nvfp4 = [](const Weights& weights) { return !weights.outer_scales; };
   require(problem.arithmetic.rows != Dtype::kS8 || problem.all_weights(is_not_nvfp4),

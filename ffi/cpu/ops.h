@@ -37,19 +37,10 @@ struct MatmulProblem : Factors {
   ActivationGradient through = {};  // With one, y is up's gradient.
 };
 
-// out[i] = rows[indices[i]]. Indices are clamped.
-struct TakeRows {
-  const uint8_t* rows;
-  const int32_t* indices;
-  uint8_t* out;
-  int num_rows, num_indices, row_bytes;
-};
-
 // Enough for every instruction set and any number of threads. They throw for a call they lack.
 int64_t scratch_bytes(const MoeProblem& problem);
 int64_t scratch_bytes(const MatmulProblem& problem);
 int64_t scratch_bytes(const RaggedOuter& problem);
-inline int64_t scratch_bytes(const TakeRows&) { return 0; }
 
 // Hands out the scratch, array by array.
 class Arena {
@@ -90,6 +81,5 @@ struct Resources {
 void run(const MoeProblem& problem, const Resources& resources);
 void run(const MatmulProblem& problem, const Resources& resources);
 void run(const RaggedOuter& problem, const Resources& resources);
-void run(const TakeRows& problem, const Resources& resources);
 
 }  // namespace megamoe::cpu

@@ -34,12 +34,15 @@ void for_each_row(const Threads& threads, int64_t num_rows, int width, Body body
   });
 }
 
-// Calls `body(tile, next)`, where `next` is the one that its thread will probably take next.
+// Calls `body(tile, next, is_new_batch)`. `next` is the one that its thread will probably take
+// next, and a batch is new unless that thread's last tile had it too.
 template <class Tile, class Body>
 void for_each_tile(const Threads& threads, const std::vector<Tile>& tiles, Body body) {
   const int count = tiles.size();
-  parallel_for(threads, count,
-               [&](int index, int) { body(tiles[index], tiles[std::min(index + 1, count - 1)]); });
+  parallel_for(threads, count, [&](int index, int previous) {
+    const bool is_new_batch = previous < 0 || tiles[previous].batch != tiles[index].batch;
+    body(tiles[index], tiles[std::min(index + 1, count - 1)], is_new_batch);
+  });
 }
 
 }  // namespace megamoe::cpu

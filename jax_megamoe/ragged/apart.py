@@ -14,8 +14,9 @@ import numpy as np
 
 from jax_megamoe.quant.qtypes import widened
 from jax_megamoe.ragged.activation import through_activation
-from jax_megamoe.ragged.gather import take_rows
+from jax_megamoe.ragged.gather import take
 from jax_megamoe.ragged.operands import Gathered, Operands, Options, Product
+from jax_megamoe.runtime import bits
 
 _F32 = np.dtype(jnp.float32)
 
@@ -33,7 +34,7 @@ def extras(operands: Operands) -> list[str]:
 
 def plain(operands: Operands) -> Operands:
     """The shapes and dtypes of what is left when all is taken apart."""
-    sides = jax.eval_shape(lambda sides: [_rows(side, None) for side in sides], operands[:2])
+    sides = jax.eval_shape(lambda sides: [_rows(side) for side in sides], operands[:2])
     return Operands(sides[0], sides[1], operands.group_sizes, operands.layer)
 
 
@@ -45,8 +46,7 @@ def multiply(operands: Operands, options: Options, bind: Callable[[Operands, Opt
         return bind(operands, dataclasses.replace(options, out_dtype=dtype))
 
     if isinstance(lhs, Gathered) or isinstance(rhs, Gathered):
-        lhs, rhs = (_rows(side, options.provider.implementation) for side in (lhs, rhs))
-        return bind(operands._replace(lhs=lhs, rhs=rhs), options)
+        return bind(operands._replace(lhs=_rows(lhs), rhs=_rows(rhs)), options)
     if activated:
         unweighted = product(operands._replace(activated=None), _F32)
         return through_activation(unweighted, activated, operands.group_bounds()[-1])[0]
@@ -60,7 +60,7 @@ def multiply(operands: Operands, options: Options, bind: Callable[[Operands, Opt
     return (product(terms[0], _F32) + product(terms[1], _F32)).astype(options.out_dtype)
 
 
-def _rows(side: Any, implementation: str | None) -> Any:
+def _rows(side: Any) -> Any:
     if not isinstance(side, Gathered):
         return side
-    return take_rows(side.tokens, side.indices, implementation)
+    return bits.picked(side.tokens, lambda leaf: take(leaf, side.indices))

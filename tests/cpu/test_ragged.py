@@ -10,7 +10,6 @@ from support.tolerance import assert_same_bits
 
 import jax_megamoe as mm
 from jax_megamoe.ragged import primitive
-from jax_megamoe.ragged.gather import take_rows
 from jax_megamoe.ragged.operands import Operands, Provider, Update
 from jax_megamoe.runtime.tuning import Tuning
 
@@ -180,12 +179,3 @@ def test_an_update_is_added_before_the_result_is_rounded(dtype, rank, transpose,
     )
     low_rank = exact_product(update.low, factors.swapaxes(1, 2).astype(F32)) / 4
     assert_same_bits(y, (exact_product(lhs, stack[1].astype(F32)) + low_rank).astype(BF16))
-
-
-@pytest.mark.parametrize("dtype", [nf.E4M3, BF16, F32])
-def test_the_gather_is_a_call_of_its_own_and_stays_inside_the_rows(dtype):
-    rows, indices = integers(9, 3000).astype(dtype), np.int32([8, 0, -(2**31), 3, 3, 9] * 5)
-    gather = jax.jit(functools.partial(take_rows, implementation=None))
-    assert "take_rows_cpu" in gather.lower(rows, indices).as_text()
-    assert gather.lower(rows, indices).compile().memory_analysis().temp_size_in_bytes < 1024
-    assert_same_bits(gather(rows, indices), rows[indices.clip(0, 8)])

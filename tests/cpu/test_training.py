@@ -17,6 +17,7 @@ from jax_megamoe.moe.kernel import moe_call
 from jax_megamoe.ragged import primitive
 from jax_megamoe.ragged.activation import through_activation
 from jax_megamoe.ragged.operands import Activated, Gathered, Operands, Provider
+from jax_megamoe.runtime.choice import Refused
 from jax_megamoe.runtime.tuning import Tuning
 
 BF16, F16, F32 = nf.BF16, np.float16, np.float32
@@ -88,6 +89,13 @@ def test_adapters_may_have_an_axis_of_layers_or_serve_them_all():
     lora = dataclasses.replace(case.lora, up=stacked(case.lora.up))
     in_stack = alone._replace(experts=stacked(case.experts), lora=lora, layer=np.int32(1))
     assert_same_bits(run(in_stack), run(alone))
+
+
+def test_a_rank_too_large_to_fuse_takes_the_grouped_products():
+    case = FORMS["bf16"].case(5, 64, 64, experts=3).with_lora(up=264)
+    with pytest.raises(Refused, match="rank up to 256, got 264"):
+        moe_call("cpu", kept.operands_of(case), kept.options_of(case, "cpu"))
+    case.check(case.run("cpu"), "cpu")
 
 
 def test_tokens_may_be_int8_rows_already(instruction_set):

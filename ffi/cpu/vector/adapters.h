@@ -10,14 +10,12 @@
 namespace megamoe::cpu {
 namespace {
 
-// `count` vectors, from element `first` on, to every `stride`-th of `target`. Meanwhile it requests
-// those that lie `ahead` elements further.
+// `count` vectors, from element `first` on, to every `stride`-th of `target`.
 MEGAMOE_OUTLINE void load_rounded(const Factor& factor, int64_t first, int count, Floats* target,
-                                  int stride, int64_t ahead) {
+                                  int stride) {
   const void* const values = factor.values;
   const auto load_all = [=](Dtype dtype, Dtype rounded_to) MEGAMOE_INLINE_LAMBDA {
     for (int64_t i = 0, index = first; i < count; ++i, index += kLanes) {
-      prefetch(values, (index + ahead) * bytes_of(dtype), 1);
       target[i * stride] = rounded(load_as_floats(values, dtype, index), rounded_to);
     }
   };
@@ -84,18 +82,6 @@ MEGAMOE_OUTLINE void add_to_low(const void* const* rows, const Ranks* factor, in
   }
 }
 
-// A single token finds the factor in no cache, so memory is asked for it well ahead.
-inline void load_ranks(const Factor& a, int64_t first, int width, int depth, Ranks* factor) {
-  constexpr int kAhead = 2;
-  const int size = bytes_of(a.dtype);
-  for (int idx = 0; idx < kAhead; ++idx)
-    prefetch(a.values, (first + idx * width) * size, depth * size);
-  for (int idx = 0; idx < kRankMultiple; ++idx, first += width) {
-    const int ahead = idx + kAhead < kRankMultiple ? kAhead * width : 0;
-    load_rounded(a, first, depth / kLanes, &factor[0][idx], kRankMultiple, ahead);
-  }
-}
-
 void multiply_first_factor(const RaggedRows& rows, int count, Factor a, Totals low) {
   constexpr int kMostDepth = 1024;  // Of the factor, as fits in the L1 cache.
   constexpr int kRows = kRegisters >= 32 ? 3 : 1;
@@ -104,7 +90,10 @@ void multiply_first_factor(const RaggedRows& rows, int count, Factor a, Totals l
   for (int first_rank = 0; first_rank < a.rank; first_rank += kRankMultiple) {
     for (int first = 0; first < rows.width; first += kMostDepth) {
       const int depth = std::min(rows.width - first, kMostDepth);
-      load_ranks(a, int64_t{first_rank} * rows.width + first, rows.width, depth, factor);
+      for (int idx = 0; idx < kRankMultiple; ++idx) {
+        const int64_t start = int64_t{first_rank + idx} * rows.width + first;
+        load_rounded(a, start, depth / kLanes, &factor[0][idx], kRankMultiple);
+      }
       FloatDtypes::choose(rows.dtype, [&]<Dtype kDtype>() {
         for (int row = 0, taken; row < count; row += taken) {
           taken = count - row >= kRows ? kRows : 1;
@@ -138,7 +127,7 @@ inline void load_columns(Factor b, int64_t first_column, int first_rank, Ranks* 
     });
     b.values = together;
   }
-  load_rounded(b, 0, kFactorVectors * kRankMultiple, reinterpret_cast<Floats*>(factor), 1, 0);
+  load_rounded(b, 0, kFactorVectors * kRankMultiple, reinterpret_cast<Floats*>(factor), 1);
 }
 
 // Gives each vector one rank, and each lane one column.

@@ -4,6 +4,8 @@
 // on one part of the matrix also advance through the next, until they reach its end.
 #pragma once
 
+#include <span>
+
 #include "cpu/product.h"
 #include "cpu/vector/vector.h"
 #include "cpu/window.h"
@@ -69,6 +71,14 @@ class Cursor {
   uintptr_t address_;
   const int64_t stream_stride_;
 };
+
+// Takes the first of that many parts off the bytes, and requests it.
+MEGAMOE_INLINE void request_share(std::span<const uint8_t>& bytes, size_t parts) {
+  if (bytes.empty()) return;
+  const size_t share = bytes.size() / parts;
+  prefetch(bytes.data(), 0, share);
+  bytes = bytes.subspan(share);
+}
 
 // Outside any other loop.
 MEGAMOE_INLINE void request(Prefetcher& prefetcher, int bytes) {

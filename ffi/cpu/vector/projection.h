@@ -87,7 +87,7 @@ MEGAMOE_OUTLINE void subtract_zero_points(const float* zero_points, const Panel&
   }
 }
 
-void add_product(const ChosenRows& rows, const Submatrix& weights, const Submatrix& upcoming,
+void add_product(const ChosenRows& rows, const Submatrix& weights, const Upcoming& upcoming,
                  const TileTotals& totals) {
   const Product& product = *rows.all.product;
   const Weights& matrix = weights.matrix;
@@ -100,31 +100,37 @@ void add_product(const ChosenRows& rows, const Submatrix& weights, const Submatr
   Packs* const packs = std::end(room) - kScaleBlock * bits_of(matrix.dtype) / 32;
   const int depth_mask = depth_multiple(matrix) - 1;
   Prefetcher idle;
+  int64_t panels_left = int64_t{ceil_div(weights.area.columns, kPanelColumns)} *
+                        ceil_div(weights.area.depth, kScaleBlock);
+  auto factors = upcoming.factors;
 
   if (product.acquire) product.acquire();
-  for_each_panel(weights, upcoming, [&](const Area& area, Lookahead& next) MEGAMOE_INLINE_LAMBDA {
-    const int depth = (area.depth + depth_mask) & ~depth_mask;
-    Prefetcher& meanwhile = rows.count < product.busy_rows ? next.codes : idle;
-    pack(matrix, area, depth, preparation.split_packs, packs, meanwhile);
-    const Panel panel = {.packs = dequantize ? dequantize(matrix, area, packs) : packs,
-                         .scales = scales.of(area, meanwhile),
-                         .block_idx = area.first_depth / kScaleBlock,
-                         .columns = area.columns,
-                         .depth = depth,
-                         .span = scales.span()};
-    const Totals own = {totals.data + (area.first_column - weights.area.first_column),
-                        totals.stride};
-    product.multiply(panel, rows, own, next.codes);
-    scales.advance(next.scales);
-    if (dequantize) {  // Each depth has a line of its own, and a slab two panels or more.
-      for (Prefetcher* grid : {&next.scales, &next.zero_points})
-        request(*grid, kScaleBlock * kCacheLine / 2);
-    }
-    if (matrix.zero_points && !dequantize) {
-      zero_points.advance(next.zero_points);
-      subtract_zero_points(zero_points.of(area, meanwhile), panel, rows, own);
-    }
-  });
+  for_each_panel(
+      weights, upcoming.weights, [&](const Area& area, Lookahead& next) MEGAMOE_INLINE_LAMBDA {
+        const int depth = (area.depth + depth_mask) & ~depth_mask;
+        Prefetcher& meanwhile = rows.count < product.busy_rows ? next.codes : idle;
+        pack(matrix, area, depth, preparation.split_packs, packs, meanwhile);
+        const Panel panel = {.packs = dequantize ? dequantize(matrix, area, packs) : packs,
+                             .scales = scales.of(area, meanwhile),
+                             .block_idx = area.first_depth / kScaleBlock,
+                             .columns = area.columns,
+                             .depth = depth,
+                             .span = scales.span()};
+        const Totals own = {totals.data + (area.first_column - weights.area.first_column),
+                            totals.stride};
+        product.multiply(panel, rows, own, next.codes);
+        scales.advance(next.scales);
+        for (std::span<const uint8_t>& factor : factors) request_share(factor, panels_left);
+        --panels_left;
+        if (dequantize) {  // Each depth has a line of its own, and a slab two panels or more.
+          for (Prefetcher* grid : {&next.scales, &next.zero_points})
+            request(*grid, kScaleBlock * kCacheLine / 2);
+        }
+        if (matrix.zero_points && !dequantize) {
+          zero_points.advance(next.zero_points);
+          subtract_zero_points(zero_points.of(area, meanwhile), panel, rows, own);
+        }
+      });
   if (product.release) product.release();
 
   if (const float* outer = matrix.outer_scales) {

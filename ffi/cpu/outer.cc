@@ -1,7 +1,5 @@
-// What the grouped products need besides the matmul: the weight gradient, and the gather of rows.
+// The weight gradient of a grouped product, cut into tiles.
 #include <algorithm>
-#include <cstring>
-#include <memory>
 
 #include "cpu/ops.h"
 
@@ -41,14 +39,6 @@ void run(const RaggedOuter& problem, const Resources& resources) {
   const std::vector<OuterTile> tiles = tiles_of(problem);
   parallel_for(resources.threads, tiles.size(),
                [&](int index, int) { multiply(problem, tiles[index], own_scratch().data); });
-}
-
-void run(const TakeRows& problem, const Resources& resources) {
-  const int64_t bytes = problem.row_bytes;
-  for_each_row(resources.threads, problem.num_indices, bytes, [&](int row) {
-    const int source = std::clamp(problem.indices[row], 0, problem.num_rows - 1);
-    std::memcpy(problem.out + row * bytes, problem.rows + source * bytes, bytes);
-  });
 }
 
 }  // namespace megamoe::cpu
