@@ -21,7 +21,7 @@ _LONGER = 6
 
 _TOLERANCE = 0.03  # Of a row of x's gradient. transformers rounds every step to bfloat16.
 
-_FROZEN = ("fp8", "int8", "int4", "mxfp4", "nvfp4")
+_FROZEN = ("fp8", "int8", "int4", "mxfp4", "mxfp8", "nvfp4")
 _FORWARD = jax.jit(lambda *arguments: (mm.mega_moe(*arguments),))
 
 

@@ -16,7 +16,12 @@ from jax import lax
 from jax_megamoe.moe.activations import FUSED
 from jax_megamoe.moe.callables import activate
 from jax_megamoe.moe.composed.branch import Branch, branches, weights_of
-from jax_megamoe.moe.composed.projection import Projection, Weights, rows_gradient
+from jax_megamoe.moe.composed.projection import (
+    Projection,
+    Weights,
+    rows_gradient,
+    weights_gradients,
+)
 from jax_megamoe.moe.exchange import choose_exchange
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.lora import LoRA
@@ -100,12 +105,10 @@ def _through_chunk(work: Work, request: _Request, branch: Branch, slots: Slots) 
     if down.weights.bias is not None:
         dweights += (take(widened(work.dy), slots.token_of_row) * down.bias_of_rows()).sum(axis=1)
 
-    dprojections = {
-        name: projection.weights_gradient(rows.floats, dout, wanted[name])
-        for (name, projection), dout in zip(inward.items(), douts, strict=True)
-    }
-    by_row = weights[:, None]
-    dprojections["down"] = down.weights_gradient(intermediate, dresults, wanted["down"], by_row)
+    dprojections = weights_gradients(inward, rows.floats, douts, wanted)
+    dprojections |= weights_gradients(
+        {"down": down}, intermediate, [dresults], wanted, weights[:, None]
+    )
     dx: Any = None
     if request.x is not None:
         dx = slots.sum_by_token(rows_gradient(list(inward.values()), douts, dtype))

@@ -55,7 +55,8 @@ class Projection:
 
     def __call__(self, rows: Rows, out_dtype: np.dtype) -> jax.Array:
         _, bias, adapter = self.weights
-        update = adapter and self._update(self._low(rows.floats), adapter[1], self.adapter_scale)
+        low = adapter and self._times_factor(rows.floats, adapter[0], True)
+        update = adapter and self._update(low, adapter[1], self.adapter_scale)
         operands = self._operands(rows.rounded, update)
         if bias is None:
             return ragged.dot(operands, self.is_out_in, out_dtype, self.provider)
@@ -71,31 +72,22 @@ class Projection:
         operands = self._backward(dout, _F32)._replace(activated=activated)
         return ragged.dot_through_activation(operands, not self.is_out_in, self.provider)
 
-    def weights_gradient(self, rows: Any, dout: Any, dtypes: Weights, ones: Any = 1.0) -> Weights:
-        """Of each weight for which `dtypes` names a dtype. `ones` is what multiplied the bias."""
-        dmatrix = dbias = dadapter = None
+    def _own_gradient(self, rows: Any, dout: Any, dtypes: Weights, ones: Any) -> Weights:
+        """Of the matrix and the bias."""
+        dmatrix = dbias = None
         if dtypes.matrix is not None:
             dmatrix = self._outer(*(dout, rows) if self.is_out_in else (rows, dout), dtypes.matrix)
         if dtypes.bias is not None:
             like = self.slots.expert_of_row
             columns = jnp.zeros_like(like, _F32, shape=(len(like), _LEAST_WIDTH)) + ones
             dbias = self._outer(columns.astype(self.dtype), dout, _F32)[:, 0]
-        if jax.tree.leaves(dtypes.adapter):
-            # The narrow side comes first, since a CPU transposes that one.
-            a, b = self.weights.adapter
-            low, dlow = self.adapter_scale * self._low(rows), self._dlow(dout)
-            da = self._outer(dlow.astype(self.dtype), rows, a.dtype)
-            dadapter = da, self._outer(low.astype(self.dtype), dout, b.dtype).mT
-        return Weights(dmatrix, dbias, dadapter)
+        return Weights(dmatrix, dbias)
 
     def _backward(self, dout: Any, main: np.dtype) -> Operands:
         """Of the product that gives the rows' gradient."""
         adapter = self.weights.adapter
         update = adapter and self._update(self._dlow(dout), adapter[0].mT, 1, main)
         return self._operands(dout, update)
-
-    def _low(self, rows: Any) -> jax.Array:
-        return self._times_factor(rows, self.weights.adapter[0], True)
 
     def _dlow(self, dout: Any) -> jax.Array:
         """Asked for twice, and computed once: XLA merges equal calls."""
@@ -113,6 +105,43 @@ class Projection:
 
     def _outer(self, lhs: Any, rhs: Any, out_dtype: np.dtype) -> jax.Array:
         return ragged.outer(Operands(lhs, rhs, self.slots.group_sizes), out_dtype, self.provider)
+
+
+def weights_gradients(
+    projections: dict[str, Projection],
+    rows: Any,
+    douts: Any,
+    dtypes: dict[str, Weights],
+    ones: Any = 1.0,
+) -> dict[str, Weights]:
+    """Of each weight for which `dtypes` names a dtype, in projections that took the same rows.
+
+    `ones` is what multiplied the bias.
+    """
+    pairs = dict(zip(projections, zip(projections.values(), douts, strict=True), strict=True))
+    tuned = {name: pair for name, pair in pairs.items() if jax.tree.leaves(dtypes[name].adapter)}
+    dadapters = _adapter_gradients(tuned, rows) if tuned else {}
+    return {
+        name: p._own_gradient(rows, dout, dtypes[name], ones)._replace(adapter=dadapters.get(name))
+        for name, (p, dout) in pairs.items()
+    }
+
+
+def _adapter_gradients(pairs: dict[str, tuple[Projection, Any]], rows: Any) -> dict[str, Any]:
+    """A narrow product costs a pass over its wide side, so the first factors count as one."""
+    projections, douts = zip(*pairs.values(), strict=True)
+    first, adapters = projections[0], [p.weights.adapter for p in projections]
+    factor = jnp.concatenate([a.astype(first.dtype) for a, _ in adapters], axis=1)
+    low = (first.adapter_scale * first._times_factor(rows, factor, True)).astype(first.dtype)
+    dlow = jnp.concatenate([p._dlow(dout) for p, dout in pairs.values()], axis=1)
+    # The narrow side comes first, since a CPU pads the other to a whole panel.
+    da = first._outer(dlow.astype(first.dtype), rows, _F32)
+    found, start = {}, 0
+    for name, (a, b), dout in zip(pairs, adapters, douts, strict=True):
+        own = np.s_[:, start : start + a.shape[1]]
+        found[name] = da[own].astype(a.dtype), first._outer(low[own], dout, b.dtype).mT
+        start += a.shape[1]
+    return found
 
 
 def rows_gradient(projections: list[Projection], douts: Any, dtype: np.dtype) -> jax.Array:
