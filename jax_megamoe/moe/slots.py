@@ -21,7 +21,7 @@ class Slots:
     def __init__(self, ids: jax.Array, used: jax.Array, num_experts: int, capacity: int) -> None:
         keys = jnp.where(used, ids, num_experts).ravel()
         in_turn = jnp.arange(keys.size, dtype=jnp.int32)
-        sorted_keys, order = lax.sort((keys, in_turn), num_keys=1, is_stable=True)
+        sorted_keys, order = _sorted(keys, in_turn, num_experts)
         rows = jnp.zeros_like(order).at[order].set(in_turn, unique_indices=True)
         self.group_sizes = jnp.zeros(num_experts, jnp.int32).at[keys].add(1, mode="drop")
         self.expert_of_row = jnp.minimum(sorted_keys[:capacity], num_experts - 1)
@@ -53,6 +53,15 @@ class Slots:
     def sum_by_token(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         """`[capacity, width]` to `[T, width]`."""
         return sum_of_rows(rows, self._row_of_slot, self._used, weights)
+
+
+def _sorted(keys: jax.Array, places: jax.Array, largest_key: int) -> tuple[jax.Array, ...]:
+    """Stably. XLA sorts one array of integers several times as fast as a pair."""
+    shift = len(places).bit_length()
+    if largest_key.bit_length() + shift > 31:
+        return tuple(lax.sort((keys, places), num_keys=1, is_stable=True))
+    both = lax.sort(keys.astype(jnp.int32) << shift | places, is_stable=False)
+    return both >> shift, both & ((1 << shift) - 1)
 
 
 def sum_of_rows(
