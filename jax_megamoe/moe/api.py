@@ -87,6 +87,8 @@ def mega_moe(
             one of these for each axis of `axis_name`, the outermost first. `None` chooses by bytes.
         placement: The expert in each place of all ranks, as `place_experts` plans it. `experts`
             is then this rank's run of places, while the ids and `num_experts` stay the model's.
+            A token whose expert has no place is NaN. Without `num_experts`, only negative ids
+            count as naming no expert.
 
     Returns:
         An array of x's shape and dtype, or bfloat16 for a `QArray`.

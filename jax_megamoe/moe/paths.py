@@ -78,6 +78,7 @@ def _in_pieces(step: Callable[[Work], Sums], work: Work) -> Sums:
     count = -(-len(tokens.ids) // workspace.capacity["max_tokens"])
     if count == 1:
         return step(work)
+    assert not work.options.gives_kept
 
     def in_pieces(leaf: jax.Array, fill: int = 0) -> jax.Array:
         padding = [(0, -len(leaf) % count)] + [(0, 0)] * (leaf.ndim - 1)

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_megamoe.moe.arithmetic import Arithmetic, is_converted
 from jax_megamoe.moe.composed.backward import backward
 from jax_megamoe.moe.composed.chunks import capacities
-from jax_megamoe.moe.exchange import choose_exchange, only_gathers
+from jax_megamoe.moe.exchange import choose_exchange
 from jax_megamoe.moe.experts import Experts, is_stacked, matrices_of
 from jax_megamoe.moe.operands import Kept, Operands, Options
 from jax_megamoe.moe.paths import check_either_path, lower
@@ -93,8 +93,11 @@ def _title(operands: Operands, options: Options) -> str:
 
 def _batch(operands: Operands, batched: Operands, options: Options) -> _Results:
     no_tokens: Any = None
-    if options.gives_kept or any(jax.tree.leaves(batched._replace(tokens=no_tokens))):
+    if not options.gives_y or any(jax.tree.leaves(batched._replace(tokens=no_tokens))):
         return one_call_each(lambda one: _bind(one, options), operands, batched)
+    if options.gives_kept:  # Each backward pass sorts its own rows, and y is still one call.
+        y, _ = _batch(operands, batched, dataclasses.replace(options, gives_kept=False))
+        return y, _batch(operands, batched, dataclasses.replace(options, gives_y=False))[1]
     leaves, flags = jax.tree.leaves(operands), jax.tree.leaves(batched)
     size = next(len(leaf) for leaf, flag in zip(leaves, flags, strict=True) if flag)
 
@@ -113,9 +116,8 @@ def _batch(operands: Operands, batched: Operands, options: Options) -> _Results:
 
 def _keeping(operands: Operands, options: Options) -> tuple[_Results, Operands]:
     """The forward pass under `grad`, and the operands of the backward pass."""
-    workspace = options.workspace
-    # A kernel with peers numbers its rows as only an all-gather over those same ranks does.
-    if workspace and (workspace.axes != options.axes or not only_gathers(options)):
+    exchange, workspace = choose_exchange(operands, options), options.workspace
+    if workspace and not (workspace.axes == options.axes and exchange.is_one_all_gather):
         return _bind(operands, options), operands
     y, kept = _bind(operands, dataclasses.replace(options, gives_kept=True))
     results = y, kept if options.gives_kept else None

@@ -56,7 +56,8 @@ def define_primitive(
 
     @primitive.def_impl
     def run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
-        with jax.disable_jit(False):
+        # On a NaN, JAX would run `compiled` again without jit, and so come back here without end.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return compiled(*leaves, **params)
 
     @primitive.def_abstract_eval
@@ -101,7 +102,8 @@ def define_primitive(
     return bind
 
 
-def _without_unused(result: Callable, pruned: Callable, is_used: list[bool], eqn: Any) -> Any:
+def _without_unused(result: Callable, pruned: Callable, is_used: list[bool], *others: Any) -> Any:
+    eqn = others[-1]  # From jax 0.12.2, which inputs are live comes before it.
     if not any(is_used):
         return [False] * len(eqn.invars), None
     operands = eqn.params["tree"].unflatten([each.aval for each in eqn.invars])

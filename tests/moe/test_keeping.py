@@ -110,6 +110,32 @@ def test_a_kernel_with_peers_keeps_them_too(implementation):
             one.check_gradients(gradients, np.asarray(jnp.cos(one.x), float), implementation)
 
 
+@pytest.mark.parametrize("implementation", SM90)
+def test_two_gathers_do_not_take_a_kernels_rows_for_their_own(implementation):
+    both, case = ("host", "ep"), bf16_case()
+    mesh = make_mesh(implementation, (2, 2), both, AxisType.Auto)
+    with mm.PeerWorkspace.for_moe(mesh, both, max_tokens=6, hidden=128, top_k=2) as workspace:
+        options = {"workspace": workspace, "implementation": implementation}
+        step = with_gradients(sharded_layer(mesh, both, exchange=(None, None), **options))
+        _, gradients = to_numpy(step(*case.args[:3], constants=(case.experts, case.shared)))
+    case.check_gradients(gradients, np.asarray(jnp.cos(case.x), float), implementation)
+
+
+def test_a_gradient_for_each_example_still_has_one_forward_call():
+    case = small_case(8)
+    each = jax.vmap(step_of(mm.mega_moe), (0, 0, 0, None))
+    assert "mega_moe of float32[8, 64]" in mm.explain(each, *case.args)
+    _, (dx, dweights, _) = jax.jit(each)(*case.args)
+    assert_close((dx, dweights), jax.jit(step_of(mm.mega_moe))(*case.args)[1][:2])
+
+
+def test_debug_nans_names_a_nan_that_the_layer_makes():
+    case = small_case(8)
+    case.experts = jax.tree.map(lambda leaf: leaf * np.inf, case.experts)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        mm.mega_moe(*case.args)
+
+
 def test_the_value_of_a_vjp_can_be_differentiated_again():
     case = small_case(8)
 

@@ -54,26 +54,30 @@ def choose_exchange(operands: Operands, options: Options) -> Exchange:
     inner = tuple(hop for hop in hops if hop.axes[0] in peers)
     outer = tuple(hops[: len(hops) - len(inner)])
     own_slots = Fraction(num_tokens * top_k, count_ranks(options.replicated_axes) * options.spread)
-    if any(isinstance(hop, AllToAll) for hop in hops):
-        top_k = min(top_k, operands.experts.num_experts)
-    return Exchange(outer, inner, (rows, top_k), own_slots)
+    held = operands.experts.num_experts
+    merges_slots = held < top_k and any(isinstance(hop, AllToAll) for hop in hops)
+    return Exchange(outer, inner, (rows, held if merges_slots else top_k), own_slots, merges_slots)
 
 
 def _named_hops(options: Options) -> list[tuple[Axes, str | None]]:
     """Each hop's axes, and its name unless the bytes decide. Replicated tokens need no hop."""
+    joins_all = options.workspace is not None and options.workspace.axes == options.axes
+    is_one_host = joins_all or count_ranks(options.token_axes) <= _FEW_RANKS
+    hops = []
+    for axes, name in _as_asked(options):
+        if moving := tuple(axis for axis in axes if axis in options.token_axes):
+            hops.append((moving, name or ("all_gather" if is_one_host else None)))
+    return hops
+
+
+def _as_asked(options: Options) -> list[tuple[Axes, str | None]]:
     axes, exchange = options.axes, options.exchange
     if not are_mesh_axes(axes):  # Along an axis of `vmap` there is no wire to spare.
-        exchange = "all_gather"
-    cut = len(axes) - len(options.workspace.axes) if options.workspace else 0
-    hops: list[tuple[Axes, str | None]]
+        return [(axes, "all_gather")]
     if isinstance(exchange, tuple):
-        hops = [((axis,), name) for axis, name in zip(axes, exchange, strict=True)]
-    else:
-        hops = [(axes[:cut], exchange), (axes[cut:], exchange)]
-    is_one_host = count_ranks(options.token_axes) <= _FEW_RANKS or (options.workspace and not cut)
-    default = "all_gather" if is_one_host else None
-    moving = [(tuple(a for a in along if a in options.token_axes), name) for along, name in hops]
-    return [(along, name or default) for along, name in moving if along]
+        return [((axis,), name) for axis, name in zip(axes, exchange, strict=True)]
+    cut = len(axes) - len(options.workspace.axes) if options.workspace else 0
+    return [(axes[:cut], exchange), (axes[cut:], exchange)]
 
 
 def _by_bytes(room: int, rows: int) -> str:

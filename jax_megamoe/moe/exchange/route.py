@@ -30,12 +30,19 @@ class Exchange:
         inner: The rest, whose place a kernel may take.
         slots: The shape of a rank's ids once the tokens have arrived.
         own_slots: How many of those fall on its experts with even routing.
+        merges_slots: Whether a rank then gives a token one slot for each of its experts.
     """
 
     outer: tuple[Hop, ...]
     inner: tuple[Hop, ...]
     slots: tuple[int, int]
     own_slots: Fraction
+    merges_slots: bool
+
+    @property
+    def is_one_all_gather(self) -> bool:
+        """Then the tokens arrive in the order of their ranks, as a kernel with peers takes them."""
+        return not self.outer and [type(hop) for hop in self.inner] == [AllGather]
 
     @property
     def spread(self) -> int:
@@ -54,8 +61,7 @@ class Exchange:
 
         def on_one_rank(work: Work) -> Sums:
             work = _arrived(work, work.options.axes, self.spread)
-            is_merged = work.operands.tokens.ids.shape != self.slots
-            return with_merged_slots(step, work) if is_merged else step(work)
+            return with_merged_slots(step, work) if self.merges_slots else step(work)
 
         def within_host(work: Work) -> Sums:
             if with_peers and (workspace := work.options.workspace):
