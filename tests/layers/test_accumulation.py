@@ -1,7 +1,5 @@
 """Parameters that are marked `reduced` over the data axis are summed over it once, at the end."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -22,7 +20,7 @@ long = pytest.mark.long
 def with_marks(tree, **marks):
     def mark(array):
         spec = jax.typeof(array).sharding.spec
-        return jax.reshard(array, spec.update(**{"unreduced": frozenset(), **marks}))
+        return jax.reshard(array, P(*spec.partitions, **marks))
 
     return jax.tree.map(mark, tree)
 
@@ -39,19 +37,14 @@ def accumulated(apply, params, batches, over):
     return with_marks(lax.scan(step, zeros, batches)[0])
 
 
-def sums_across(program, ranks):
-    """How many times each all-reduce runs that joins those two devices."""
+def sums_over_data(program):
+    """How many times each all-reduce runs, but for those that are along "model" alone."""
+    along_model = (
+        "replica_groups={{0,1},{2,3}}",
+        "replica_groups=mesh['data'=2,'model'=2] {'model'}",
+    )
     steps = [step for step in program.steps if step.instruction.opcode.startswith("all-reduce")]
-    return [step.times for step in steps if any(ranks <= group for group in groups_of(step))]
-
-
-def groups_of(step):
-    rest = step.instruction.rest
-    listed = re.search(r"replica_groups=\{(\{.*?\})\}", rest)
-    assert listed or step.times == 1, rest
-    if not listed:
-        return [set(range(4))]
-    return [set(map(int, g.split(","))) for g in re.findall(r"\{([\d,]+)\}", listed[1])]
+    return [s.times for s in steps if not any(way in s.instruction.rest for way in along_model)]
 
 
 def of_nnx(layer):
@@ -111,7 +104,7 @@ def test_no_microbatch_sums_over_the_data_axis(layer, spec):
         step = jax.jit(lambda *operands: accumulated(apply, *operands, {"data"}))
         compiled = step.lower(params, batches).compile()
         assert_trees_close(compiled(params, batches), wanted)
-    assert set(sums_across(Program(compiled), {0, 2})) == {1}
+    assert set(sums_over_data(Program(compiled))) == {1}
 
 
 @long

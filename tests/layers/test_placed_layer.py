@@ -118,6 +118,7 @@ def test_linen_places_and_keeps_the_structure_of_init():
     assert_same(module.place(nn.unbox(variables), PLAN)[1], nn.unbox(own))
 
 
+@long
 def test_arrays_that_the_caller_sharded_stay_so():
     mesh = make_mesh("cpu", (2,), ("ep",), AxisType.Auto)
     module = linen.MoE(*SIZES, axis_name="ep")
@@ -198,6 +199,7 @@ def test_what_is_placed_is_not_trained(model, kind, f):
         nnx.eval_shape(nnx.grad(f, argnums=nnx.DiffState(0, kind)), placed(model))
 
 
+@long
 def test_the_router_of_placed_quantised_experts_trains():
     block, gradient = make(SIZES, quantize="int8"), nnx.jit(nnx.grad(loss))
     assert_trees_close(gradient(placed(block)), gradient(block))
