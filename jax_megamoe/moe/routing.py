@@ -94,11 +94,11 @@ def route(
 
     if renormalize is None:
         logits, renormalize = constant(logits, ONE_CHOICE) if top_k == 1 else logits, True
-    return ids, weigh(logits, ids, score, bool(renormalize), scale)
+    return ids, weigh(logits, ids, score, bool(renormalize), jnp.float32(scale))
 
 
 @partial(jax.jit, static_argnames=("score", "renormalize"), inline=True)
-def weigh(logits: Array, topk_ids: Array, score: Score, renormalize: bool, scale: float) -> Array:
+def weigh(logits: Array, topk_ids: Array, score: Score, renormalize: bool, scale: Array) -> Array:
     """The weights `[..., K]` that `route` gives to experts chosen by any means; 0 for id -1.
 
     `logits` are from `as_logits`.

@@ -103,7 +103,7 @@ def define_primitive(
 
 
 def _without_unused(result: Callable, pruned: Callable, is_used: list[bool], *others: Any) -> Any:
-    eqn = others[-1]  # From jax 0.12.2, which inputs are live comes before it.
+    eqn = others[-1]  # Newer JAX passes which inputs are live before it.
     if not any(is_used):
         return [False] * len(eqn.invars), None
     operands = eqn.params["tree"].unflatten([each.aval for each in eqn.invars])

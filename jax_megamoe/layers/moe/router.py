@@ -195,7 +195,7 @@ class Router(Norms):
 
     def _weigh(self, logits: Array, ids: Array) -> Array:
         logits = routing.as_logits(logits, self.score)
-        return routing.weigh(logits, ids, self.score, self.renormalize, self.scale)
+        return routing.weigh(logits, ids, self.score, self.renormalize, jnp.float32(self.scale))
 
 
 def every_id(count: int, x: Array) -> Array:
