@@ -13,6 +13,11 @@ namespace megamoe::ragged {
 // Each half of a tile must be one block of columns, which shares a scale and a part of dweights.
 constexpr bool has_activations(int tile_columns) { return tile_columns == 2 * kScaleBlock; }
 
+template <class Tiling>
+DEVICE bool ends_in_activation(const Params& params) {
+  return has_activations(Tiling::kColumns) && params.through.up;
+}
+
 // For one lane: asks for gate and up while the tile is still being multiplied.
 template <class Tiling>
 DEVICE void prefetch_activation_inputs(const Params& params, const Tile& tile) {

@@ -24,6 +24,11 @@ struct GroupTile : Tile {
 };
 
 template <class Tiling>
+DEVICE bool is_outer(const Params& params) {
+  return !Tiling::kDecodes && params.is_outer;
+}
+
+template <class Tiling>
 class Schedule {
  public:
   DEVICE Schedule(const Params& params, GroupTables& tables) : params_(params), tables_(tables) {}
@@ -50,7 +55,7 @@ class Schedule {
 
   template <class Body>
   DEVICE void for_each_tile(Body&& body) const {
-    const bool outer = params_.is_outer;
+    const bool outer = is_outer<Tiling>(params_);
     const int count =
         (outer ? params_.groups.count * outer_row_tiles() : row_tiles()) * column_tiles();
 #pragma unroll 1
