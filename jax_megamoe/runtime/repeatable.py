@@ -39,7 +39,7 @@ def _rounded_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 def in_float32(x: ArrayLike) -> Array:
     """`x` with the rounding that made it."""
-    return rounded(jnp.asarray(x)).astype(jnp.float32)
+    return rounded(x if isinstance(x, Array) else jnp.asarray(x, jnp.float32)).astype(jnp.float32)
 
 
 def scaled(x: Array, factor: ArrayLike) -> Array:

@@ -133,3 +133,9 @@ def test_a_workspace_splits_the_shared_weights_with_the_tokens(implementation):
     workspace.close()
     with jax.default_device(mesh.devices[0]):
         assert_same_bits(y, make(**options)(x))
+
+
+def test_scales_may_be_integers_of_any_size():
+    block = MoE(64, 64, 4, 2, scale=2**70, logit_scale=2**40, rngs=nnx.Rngs(0))
+    _, routing = block(jnp.ones((1, 64)), return_routing=True)
+    assert routing.topk_weights.tolist() == [[2.0**70, 0]]
