@@ -38,8 +38,10 @@ def test_kernels_use_hoppers_own_instructions(name_has, pattern):
 
 
 @needs_module
-def test_no_kernel_uses_mma_sync():
-    assert offenders(kernels(), sass.MMA_SYNC) == {}
+def test_only_the_layers_adapters_use_mma_sync():
+    assert offenders(kernels(), sass.MMA_SYNC).keys() == kernels("moe::").keys()
+    for code in kernels("moe::").values():
+        assert not any(sass.count(loop.body, sass.MMA_SYNC) for loop in sass.main_loops(code))
 
 
 @needs_module

@@ -174,6 +174,14 @@ void wgmma_from_registers(float (&d)[kValues], const uint32_t (&a)[4], uint64_t 
   issue_wgmma(d, {{kType}, {kType, b}, 2 * kValues, accumulate}, a);
 }
 
+void multiply_in_warp(Dtype type, float (&d)[4], const uint32_t (&a)[2], uint32_t b);
+
+template <Dtype kType>
+void warp_mma(float (&d)[4], const uint32_t (&a)[2], uint32_t b) {
+  static_assert(is_16_bit(kType));
+  multiply_in_warp(kType, d, a, b);
+}
+
 // Global memory
 
 enum class GlobalUse { kRead, kConstantRead, kTmaRead, kWrite };
@@ -187,6 +195,9 @@ T load_constant(const T* global) {
   access_global(global, sizeof(T), sizeof(T), GlobalUse::kConstantRead);
   return *global;
 }
+
+// A GPU would forgive an address out of bounds, but the hint would be of no use.
+inline void prefetch(const void* global) { access_global(global, 1, 1, GlobalUse::kConstantRead); }
 
 template <class T>
 T load(const T* global) {

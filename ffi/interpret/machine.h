@@ -84,6 +84,7 @@ struct Warp {
   Gate converge;
   const char* converging_for = nullptr;
   uint64_t exchanged[2][kWarpSize] = {};
+  float mma_operands[2][16 + 8][8] = {};  // The rows of a, then those of b
 
   std::deque<Wgmma> wgmmas;  // Those that no wait has covered yet.
   int64_t wgmmas_multiplied = 0, wgmmas_done = 0;

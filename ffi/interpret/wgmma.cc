@@ -1,5 +1,5 @@
-// wgmma. Each warp's share reads shared memory at a seeded moment between its issue and the wait
-// that covers it. Its registers change only at that wait.
+// wgmma and mma.sync. Each warp's share of a wgmma reads shared memory at a seeded moment between
+// its issue and the wait that covers it. Its registers change only at that wait.
 //
 // Operands and results lie as CuTe's own types have it. Nothing of that comes from the kernels, so
 // one misunderstanding cannot sit on both sides.
@@ -217,6 +217,29 @@ void wait_for_wgmmas(int pending_groups) {
     queue.pop_front(), ++warp.wgmmas_done;
   }
   thread.wgmma_fenced = false;
+}
+
+void multiply_in_warp(Dtype type, float (&d)[4], const uint32_t (&a)[2], uint32_t b) {
+  using Traits = cute::MMA_Traits<cute::SM80_16x8x8_F32BF16BF16F32_TN>;
+  Thread& thread = current();
+  // As in a shuffle, a fast lane may reach the next one before a slow one has read this one.
+  auto& rows = thread.warp.mma_operands[thread.warp.converge.phase % 2];
+  const float* table = decoding_table(type);
+  for (int value = 0; value < 4; ++value) {
+    const int idx = Traits::ALayout{}(thread.lane(), value);
+    rows[idx % kRows][idx / kRows] = table[uint16_t(a[value / 2] >> value % 2 * 16)];
+  }
+  for (int value = 0; value < 2; ++value) {
+    const int idx = Traits::BLayout{}(thread.lane(), value);
+    rows[kRows + idx % 8][idx / 8] = table[uint16_t(b >> value * 16)];
+  }
+  converge("mma.sync");
+  for (int value = 0; value < 4; ++value) {
+    const int idx = Traits::CLayout{}(thread.lane(), value);
+    double sum = d[value];
+    for (int k = 0; k < 8; ++k) sum += double{rows[idx % kRows][k]} * rows[kRows + idx / kRows][k];
+    d[value] = sum;
+  }
 }
 
 void wgmma_fence() { current().wgmma_fenced = true; }

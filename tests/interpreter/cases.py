@@ -45,6 +45,14 @@ def moe(variant, form, *sizes, routing="auto"):
         on_each_schedule(lambda: layer(*case.args), check)
 
 
+def moe_with_adapters(variant, form, *sizes):
+    case = FORMS[form].case(*sizes).with_lora(gate=8, up=16, down=8)
+    with tuned(variant=variant):
+        layer = jax.jit(partial(mm.mega_moe, implementation="interpret"))
+        check = partial(case.check, implementation="interpret")
+        on_each_schedule(lambda: layer(*case.args, lora=case.lora), check)
+
+
 def moe_with_peers(form, *sizes, **changes):
     case, mesh = FORMS[form].case(*sizes).but(**changes), mesh_of(2, "ep")
     with moe_workspace(mesh) as workspace:
@@ -186,6 +194,10 @@ CASES = {
     ),
     "moe that decodes": partial(moe, "small", "int4", 8, 512, 256, 2),
     "moe that folds": partial(moe, "small", "mxfp4 by e4m3", 8, 512, 256, 2),
+    "moe with adapters": partial(moe_with_adapters, "small", "int4", 12, 256, 128, 3),
+    "moe with adapters that staggers": partial(
+        moe_with_adapters, "large_staggered", "bf16", 12, 64, 64, 2
+    ),
     "moe with peers": partial(moe_with_peers, "fp8", 32, 256, 256, 2),
     "moe round its pool": moe_round_its_pool,
     "all-reduce": partial(matmul_with_peers, 2, 72, 272),

@@ -63,8 +63,8 @@ ORDER_NOTHING = {
     *("bit_cast", "thread_idx", "lane_idx", "block_idx", "block_count", "warp_idx"),
     *("shuffle", "elect_one", "all_lanes", "from_here_on", "pin", "pause", "now_ns", "trap"),
     *("grow_registers", "shrink_registers", "shared_address", "global_address"),
-    *("tma_prefetch", "load_staged", "store_staged", "load_constant"),
-    *("wgmma", "wgmma_from_registers"),
+    *("tma_prefetch", "prefetch", "load_staged", "store_staged", "load_constant"),
+    *("wgmma", "wgmma_from_registers", "warp_mma"),
 }
 
 _ACCESS = re.compile(

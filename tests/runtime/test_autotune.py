@@ -119,7 +119,8 @@ def test_only_the_calls_that_a_kernel_takes_are_offered_for_tuning():
     """The Hopper kernel is asked for the product with its adapter, and declines."""
     case = FORMS["bf16"].case(8, 64, 64, 1, 1)
     lora = mm.LoRA(up=(np.ones((1, 8, 64), jnp.bfloat16), np.ones((1, 64, 8), jnp.bfloat16)))
-    layer = functools.partial(mm.mega_moe, lora=lora, implementation="interpret")
+    options = {"activation": lambda gate, up: gate * up, "implementation": "interpret"}
+    layer = functools.partial(mm.mega_moe, lora=lora, **options)
     calls = []
     with chosen_by(lambda call: calls.append(call) or Tuning()):
         jax.jit(layer).lower(*case.args)

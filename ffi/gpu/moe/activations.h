@@ -1,4 +1,4 @@
-// The gated activations, on values in registers.
+// The activations, on values in registers.
 #pragma once
 
 #include "common/moe_problem.h"
@@ -42,6 +42,16 @@ DEVICE void activate(float (&gate)[kValues], const float (&up)[kValues],
     });
   } else {
     hw::trap();
+  }
+}
+
+// ReLU2, which has no gate.
+template <int kValues>
+DEVICE void square_positives(float (&up)[kValues]) {
+#pragma unroll
+  for (float& value : up) {
+    const float positive = hw::max_nan(value, 0);
+    value = positive * positive;
   }
 }
 

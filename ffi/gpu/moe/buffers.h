@@ -35,6 +35,11 @@ inline constexpr int kFewRows = 16;
 // The most routes that a dispatcher copies before it tells of any.
 inline constexpr int kDispatchBatch = 4;
 
+// A row times the first factors of its adapters is its low row: gate's ranks, up's, then down's.
+constexpr int low_width(const ExpertStack& stack) {
+  return stack.gate.adapter.rank + stack.up.adapter.rank + stack.down.adapter.rank;
+}
+
 // What the memory follows from. The counts are for the worst routing, so nothing is ever dropped.
 struct Sizing {
   MoeShape shape;  // With the tokens of one launch
@@ -44,6 +49,7 @@ struct Sizing {
   int band;            // See schedule.h.
   int window;          // How many row tiles the dispatchers may be ahead of the finished ones.
   bool splits_blocks;  // Whether two tiles make each scale block of the intermediates.
+  int low_width;
 
   bool sorts() const { return routing != Routing::kUnsorted; }
   int64_t slots() const { return int64_t{std::max(num_peers, 1)} * shape.num_tokens * shape.top_k; }
@@ -75,6 +81,7 @@ struct alignas(16) Route {
   } source;
   void* result;  // Where its home rank expects the result.
   int row;       // Among the rows of all tiles.
+  int kept_row;  // As `Kept` gives it, if there is one.
 };
 
 struct Counters {
@@ -136,14 +143,16 @@ struct Buffers {
   Counters* counters;
   uint32_t* rows_arrived;   // For each row tile: rows copied into the pool.
   uint32_t* columns_ready;  // For each row tile: finished gate-and-up tiles.
+  uint32_t* lows_ready;     // For each row tile: finished low tiles of gate and up, and of down.
   uint32_t* expert_rows;    // For each expert, where blocks count together.
   int64_t counter_bytes;
   BlockHalves halves;
   Route* routes;               // Sorted by expert, without padding.
   TiledRows pool;              // Tokens
   TiledRows intermediates[2];  // For each StackIdx
-  uint16_t* shared_results;    // [tokens, shared experts, hidden]
-  Exchange exchange;           // In scratch too, if there is no workspace.
+  uint16_t* lows;  // [the routed intermediates' rows, low_width], in the backward pass's dtype
+  uint16_t* shared_results;  // [tokens, shared experts, hidden]
+  Exchange exchange;         // In scratch too, if there is no workspace.
 
   static Buffers in(Arena& arena, const Sizing& sizing) {
     const MoeShape& shape = sizing.shape;
@@ -154,6 +163,7 @@ struct Buffers {
     Buffers buffers = {.counters = arena.take<Counters>(1),
                        .rows_arrived = arena.take<uint32_t>(tiles),
                        .columns_ready = arena.take<uint32_t>(tiles),
+                       .lows_ready = arena.take<uint32_t>(sizing.low_width ? 2 * tiles : 0),
                        .expert_rows = arena.take<uint32_t>(shape.num_shared + shape.num_experts)};
     uint32_t* halves_done = arena.take<uint32_t>(pairs);
     buffers.counter_bytes = arena.bytes();
@@ -165,6 +175,8 @@ struct Buffers {
         TiledRows::in(arena, sizing, sizing.shared_tiles(), shape.shared_intermediate);
     buffers.intermediates[kRouted] =
         TiledRows::in(arena, sizing, sizing.routed_tiles(), shape.intermediate);
+    buffers.lows =
+        arena.take<uint16_t>(sizing.routed_tiles() * sizing.tile_rows * sizing.low_width);
     buffers.shared_results = arena.take<uint16_t>(sizing.shared_slots() * shape.hidden);
     if (sizing.num_peers == 0) {
       buffers.exchange = Exchange::in(arena, sizing.form, 0, shape.num_tokens, shape.hidden,

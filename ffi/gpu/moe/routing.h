@@ -28,6 +28,7 @@ struct RoutedSlots {
   DEVICE int per_token() const { return layer.problem.shape.top_k; }
   DEVICE int home_rank(int slot) const { return slot / per_rank(); }
   DEVICE uint16_t* results() const { return layer.buffers.exchange.results; }
+  DEVICE const int32_t* kept_rows() const { return layer.problem.routed.kept.rows; }
 
   // From this rank's own on, so that ranks in step do not all serve the same homes at once.
   DEVICE int in_turn(int turn) const {
@@ -53,6 +54,7 @@ struct SharedSlots {
   DEVICE int per_token() const { return layer.problem.shape.num_shared; }
   DEVICE int home_rank(int) const { return layer.peers.rank; }
   DEVICE uint16_t* results() const { return layer.buffers.shared_results; }
+  DEVICE const int32_t* kept_rows() const { return layer.problem.shared.kept.rows; }
 
   DEVICE int in_turn(int turn) const { return turn; }
 
@@ -189,6 +191,7 @@ class Router {
       hw::store<void*>(&route->result,
                        peers.on(home, slots.results()) + int64_t{home_slot} * hidden);
       hw::store(&route->row, tables_.first_tile[expert] * kTileRows + row);
+      if (problem.keeps()) hw::store(&route->kept_row, hw::load_constant(slots.kept_rows() + slot));
     }
   }
 

@@ -9,16 +9,22 @@
 //      since their results cross the link;
 //   3. down of the shared experts, which fills the time in which the last routed tiles finish.
 // A band is `band` row tiles. Within it rows change fastest, so that the blocks that need the same
-// weights ask for them at the same time.
+// weights ask for them at the same time. With adapters, a band's first columns are low tiles, which
+// multiply its rows by the adapters' first factors. The epilogues of its other tiles wait for them.
 #pragma once
 
 #include "gpu/moe/routing.h"
 
 namespace megamoe::moe {
 
+// The columns of a low tile, which are ranks.
+inline constexpr int kLowTileRanks = 2 * kRankMultiple;
+
 struct Tile {
   enum Kind { kNone, kGateUp, kDown } kind;
+  bool is_low;  // Then it has the rows of its kind, and no steps.
   int stack;
+  int expert;  // Within its stack.
   int matrix;  // The expert's place in its stack of all layers.
   int first_column;
   int row_tile;
@@ -27,22 +33,48 @@ struct Tile {
   int num_steps;
 };
 
+// A tile's two halves are the same columns of gate and of up, or else neighbouring columns of one
+// matrix.
+DEVICE bool has_gate(const Layer& layer, Tile::Kind kind) {
+  return kind != Tile::kDown && layer.problem.activation.is_gated();
+}
+
+template <class Recipe>
+DEVICE int tile_width(const Layer& layer, Tile::Kind kind) {
+  return has_gate(layer, kind) ? Recipe::kHalfColumns : Recipe::kColumns;
+}
+
+// Of all the adapters on one kind of tile.
+DEVICE int ranks_of(const ExpertStack& stack, Tile::Kind kind) {
+  return kind == Tile::kDown ? stack.down.adapter.rank
+                             : stack.gate.adapter.rank + stack.up.adapter.rank;
+}
+
 template <class Recipe>
 class Schedule {
  public:
   DEVICE Schedule(const Layer& layer, const RoutingTables& tables)
       : layer_(layer), tables_(tables) {}
 
+  DEVICE int low_tiles(int stack, Tile::Kind kind) const {
+    return ceil_div<unsigned>(ranks_of(layer_.stack(stack), kind), kLowTileRanks);
+  }
+
+  DEVICE int weight_tiles(int stack, Tile::Kind kind) const {
+    const int columns =
+        kind == Tile::kDown ? layer_.problem.shape.hidden : layer_.stack(stack).intermediate;
+    const unsigned halves = ceil_div<unsigned>(columns, Recipe::kHalfColumns);
+    return has_gate(layer_, kind) ? halves : ceil_div(halves, 2);
+  }
+
   DEVICE int column_tiles(int stack, Tile::Kind kind) const {
-    const int hidden = layer_.problem.shape.hidden;
-    return kind == Tile::kDown ? ceil_div(hidden, Recipe::kColumns)
-                               : ceil_div(layer_.stack(stack).intermediate, Recipe::kHalfColumns);
+    return low_tiles(stack, kind) + weight_tiles(stack, kind);
   }
 
   // What `columns_ready` reaches.
   DEVICE int gate_up_tiles(int row_tile) const {
     const int stack = row_tile < first_row_tile(kRouted) ? kShared : kRouted;
-    return column_tiles(stack, Tile::kGateUp) * Recipe::kClusterSize;
+    return weight_tiles(stack, Tile::kGateUp) * Recipe::kClusterSize;
   }
 
   // For any row tile, also past the last.
@@ -119,24 +151,30 @@ class Schedule {
     const int rows_before = (row_tile - tables_.first_tile[expert]) * Recipe::kClusterRows;
     const int first_route = tables_.first_route[expert] + rows_before;
     const int tile_rows = min(tables_.first_route[expert + 1] - first_route, Recipe::kClusterRows);
-    const Share share = share_of(place, in_band / band_height, tile_rows);
+    const int column = in_band / band_height, lows = low_tiles(stack, kind);
+    const bool is_low = column < lows;
+    const Share share =
+        is_low ? share_by_rows(column, tile_rows) : share_of(place, column - lows, tile_rows);
 
     const ExpertStack& experts = layer_.stack(stack);
     const bool is_down = kind == Tile::kDown;
     const int depth = is_down ? experts.intermediate : layer_.problem.shape.hidden;
     const int own_layer = layer_idx < 0 ? 0 : min(layer_idx, experts.num_layers - 1);
     const int pool_row = row_tile * Recipe::kClusterRows % layer_.buffers.pool.capacity;
-    return {.kind = kind,
-            .stack = stack,
-            .matrix = own_layer * experts.num_experts + expert - first_expert(stack),
-            .first_column = share.column * (is_down ? Recipe::kColumns : Recipe::kHalfColumns),
-            .row_tile = row_tile,
-            .tile_rows = tile_rows,
-            .rows = share.rows,
-            .pool_row = pool_row + share.first_row,
-            .intermediate_row = in_stack * Recipe::kClusterRows + share.first_row,
-            .first_route = first_route + share.first_row,
-            .num_steps = share.is_taken ? 0 : ceil_div(depth, Recipe::kStepDepth)};
+    return {
+        .kind = kind,
+        .is_low = is_low,
+        .stack = stack,
+        .expert = expert - first_expert(stack),
+        .matrix = own_layer * experts.num_experts + expert - first_expert(stack),
+        .first_column = share.column * (is_low ? kLowTileRanks : tile_width<Recipe>(layer_, kind)),
+        .row_tile = row_tile,
+        .tile_rows = tile_rows,
+        .rows = share.rows,
+        .pool_row = pool_row + share.first_row,
+        .intermediate_row = in_stack * Recipe::kClusterRows + share.first_row,
+        .first_route = first_route + share.first_row,
+        .num_steps = is_low || share.is_taken ? 0 : ceil_div(depth, Recipe::kStepDepth)};
   }
 
   // This block's part of a cluster's tile.
@@ -145,15 +183,19 @@ class Schedule {
     bool is_taken;  // By the tile of the column before.
   };
 
+  static DEVICE Share share_by_rows(int column, int tile_rows) {
+    const int first_row = min(Recipe::cluster_rank() * Recipe::kRows, tile_rows);
+    return {column, first_row, min(tile_rows - first_row, Recipe::kRows)};
+  }
+
   // Where one block holds all the rows, the other takes the next column rather than idle.
   DEVICE Share share_of(Place place, int column, int tile_rows) const {
-    if (Recipe::kClusterSize == 1) return {column, 0, tile_rows};
-    const int rank = Recipe::cluster_rank(), first_row = rank * Recipe::kRows;
-    if (tile_rows > Recipe::kRows)
-      return {column, first_row, min(tile_rows - first_row, Recipe::kRows)};
+    if (Recipe::kClusterSize == 1 || tile_rows > Recipe::kRows)
+      return share_by_rows(column, tile_rows);
+    const int rank = Recipe::cluster_rank();
     if (column % 2) return {.column = column, .is_taken = true};
     return {column + rank, 0,
-            column + rank < column_tiles(place.stack, place.kind) ? tile_rows : 0};
+            column + rank < weight_tiles(place.stack, place.kind) ? tile_rows : 0};
   }
 
   // The last expert that starts at or before this tile; any others that start there are empty.

@@ -7,6 +7,7 @@
 #include <cuda_fp8.h>
 
 #include <cuda/ptx>
+#include <cute/arch/mma_sm80.hpp>
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
@@ -159,6 +160,11 @@ DEVICE void tma_prefetch(const TensorMap& map, BoxOrigin origin) {
                "r"(origin.byte), "r"(origin.row), "r"(origin.matrix));
 }
 
+// The same for the line that holds a byte.
+DEVICE void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 // A small copy from global memory. Unlike TMA it is ordered like an ordinary access, so it needs
 // no proxy fence on either side.
 template <int kBytes>
@@ -253,6 +259,16 @@ DEVICE void wgmma_from_registers(float (&d)[kValues], const uint32_t (&a)[4], ui
     Op::fma(a[0], a[1], a[2], a[3], b, d[kIdx]...,
             accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }(std::make_integer_sequence<int, kValues>{});
+}
+
+// d += a * b^T in one warp, for 16 rows of a and 8 of b, each 8 values of 16 bits deep. Four lanes
+// hold a row, a pair each, and a[1] is 8 rows after a[0]. d lies as 8 columns of a wgmma's result.
+template <Dtype kType>
+DEVICE void warp_mma(float (&d)[4], const uint32_t (&a)[2], uint32_t b) {
+  static_assert(is_16_bit(kType));
+  using Op = std::conditional_t<kType == Dtype::kF16, cute::SM80_16x8x8_F32F16F16F32_TN,
+                                cute::SM80_16x8x8_F32BF16BF16F32_TN>;
+  Op::fma(d[0], d[1], d[2], d[3], a[0], a[1], b, d[0], d[1], d[2], d[3]);
 }
 
 // Global memory

@@ -10,7 +10,9 @@
 #include "gpu/moe/activations.h"
 #include "gpu/moe/combine.h"
 #include "gpu/moe/dispatch.h"
+#include "sm90/moe/adapters.h"
 #include "sm90/moe/launch.h"
+#include "sm90/moe/low_tile.h"
 #include "sm90/moe/recipe.h"
 #include "sm90/moe/row_epilogue.h"
 #include "sm90/moe/transposing_epilogue.h"
@@ -46,7 +48,10 @@ class Kernel {
   struct Shared {
     typename Recipe::Stage stages[Tiling::kStages];
     typename Loop::State loop;
-    typename Epilogue::Staging staging;
+    union {
+      typename Epilogue::Staging staging;
+      typename LowTile<Recipe>::Staging low_staging;
+    };
     RoutingTables tables;
     // A tile goes from the loader to the math warps to the announcer, which frees its place.
     hw::InShared<Tile> tiles[kQueuedTiles];
@@ -163,7 +168,9 @@ class Kernel {
       if (kStaggers && warp_ >= 4 && !last) {
         hw::wait(shared_.head_start_taken[queue.idx], queue.filled());
       }
-      if (Epilogue::has_work(tile, warp_)) {
+      if (tile.is_low) {
+        multiply_low_tile(tile, shared_.head_start_taken[queue.idx]);
+      } else if (Epilogue::has_work(tile, warp_)) {
         multiply_tile(loop, tile, shared_.head_start_taken[queue.idx]);
       } else {
         loop.skip(tile.num_steps);
@@ -172,6 +179,13 @@ class Kernel {
       if (hw::lane_idx() == 0) hw::arrive(shared_.tile_stored[queue.idx]);
       if (last) return;
     }
+  }
+
+  DEVICE void multiply_low_tile(const Tile& tile, hw::Barrier& head_start_taken) {
+    if (kStaggers && warp_ < 4 && hw::elect_one()) hw::arrive(head_start_taken);
+    wait_for_rows(tile);
+    begin(kLow, tile.row_tile);
+    LowTile<Recipe>(params_, tile, shared_.low_staging, warp_).multiply();
   }
 
   DEVICE void multiply_tile(Loop& loop, const Tile& tile, hw::Barrier& head_start_taken) {
@@ -188,10 +202,25 @@ class Kernel {
     if (!epilogue.has_rows()) return;
     epilogue.scale_and_bias(totals[0], half_of<Recipe>(params_, tile, 0));
     epilogue.scale_and_bias(totals[1], half_of<Recipe>(params_, tile, 1));
+    if (const int lows = schedule().low_tiles(tile.stack, tile.kind)) {
+      wait_for_count(lows_ready(params_, tile), lows * kClusterSize);
+      add_adapter<Recipe>(totals[0], params_, tile, half_of<Recipe>(params_, tile, 0), warp_);
+      add_adapter<Recipe>(totals[1], params_, tile, half_of<Recipe>(params_, tile, 1), warp_);
+    }
     if (tile.kind == Tile::kDown) return epilogue.store_results(totals);
     if (tile.kind != Tile::kGateUp) hw::trap();
-    activate(totals[0], totals[1], params_.problem.activation);
-    epilogue.store_intermediates(totals[0]);
+    if (params_.problem.keeps()) {
+      epilogue.keep(totals[0], half_of<Recipe>(params_, tile, 0));
+      epilogue.keep(totals[1], half_of<Recipe>(params_, tile, 1));
+    }
+    if (params_.problem.activation.is_gated()) {
+      activate(totals[0], totals[1], params_.problem.activation);
+    } else {
+      square_positives(totals[0]), square_positives(totals[1]);
+      const TileHalf second = half_of<Recipe>(params_, tile, 1);
+      if (second.columns_left() > 0) epilogue.store_intermediates(totals[1], second.first_column);
+    }
+    epilogue.store_intermediates(totals[0], tile.first_column);
   }
 
   DEVICE Schedule<Recipe> schedule() const { return {params_, shared_.tables}; }
@@ -202,7 +231,9 @@ class Kernel {
   // way.
   DEVICE void prefetch_first_weights() {
     const Tile tile = schedule().tile(first_ticket(), layer());
-    if (tile.kind == Tile::kNone || !hw::elect_one()) return;
+    if (tile.kind == Tile::kNone) return;
+    prefetch_factors<Recipe>(params_, tile);
+    if (!hw::elect_one()) return;
     constexpr int kSteps = kPrefetchedBytes / (Tiling::kColumns * Recipe::kWeightBytes);
     const TileOperands<Recipe> operands(params_, tile);
 #pragma unroll 1
@@ -223,7 +254,10 @@ class Kernel {
       }
       queue.advance();
       if (tile.kind == Tile::kNone) return hw::wait_for_copies();
+      prefetch_factors<Recipe>(params_, tile);
       wait_for_rows(tile);
+      // Other blocks wrote these rows with ordinary stores, and TMA is about to read them.
+      hw::fence_proxy_global();
       begin(tile.kind == Tile::kGateUp ? kGateUp : kDown, tile.row_tile);
       const TileOperands<Recipe> operands(params_, tile);
       loop.load(tile.num_steps, Recipe::scales_of(operands),
@@ -247,8 +281,6 @@ class Kernel {
     } else if (params_.sorts()) {
       wait_for_count(params_.buffers.rows_arrived + tile.row_tile, tile.tile_rows);
     }
-    // Other blocks wrote these rows with ordinary stores, and TMA is about to read them.
-    hw::fence_proxy_global();
   }
 
   DEVICE void wait_for_gate_up(int row_tile) {
@@ -262,7 +294,9 @@ class Kernel {
       hw::wait(shared_.tile_stored[queue.idx], queue.filled());
       const Tile& tile = shared_.tiles[queue.idx];
       if (tile.kind == Tile::kNone) return;
-      if (tile.kind == Tile::kGateUp) {
+      if (tile.is_low) {
+        hw::add_release<hw::Scope::kGpu>(lows_ready(params_, tile), 1);
+      } else if (tile.kind == Tile::kGateUp) {
         hw::add_release<hw::Scope::kGpu>(params_.buffers.columns_ready + tile.row_tile, 1);
       }
       hw::arrive(shared_.tile_announced[queue.idx]);

@@ -8,6 +8,7 @@ namespace {
 // Keeps every 32-bit index of a launch far from overflow.
 constexpr int64_t kMaxIndex = int64_t{1} << 30;
 constexpr int kDefaultBand = 8, kMaxBand = 64, kMaxLead = 1024, kMaxWindow = 1 << 16;
+constexpr int kMaxAdapterRank = 512;
 // Scratch is sized without a device.
 constexpr int kUsualBlocks = 132;
 // With more tokens, the results that no slot asks for cost more than sorting does.
@@ -15,23 +16,27 @@ constexpr int kMostUnsortedTokens = 8;
 // With more slots, one more barrier costs less than each block's counting them all.
 constexpr int kMostSlotsCountedAlone = 1 << 14;
 
-Routing routing_for(const MoeShape& shape, int num_peers, std::string_view name) {
+Routing routing_for(const MoeProblem& problem, int num_peers, std::string_view name) {
+  const MoeShape& shape = problem.shape;
+  // Only a route says where its slot is kept.
+  const Routing for_few = problem.keeps() ? Routing::kSorted : Routing::kUnsorted;
   if (name == "sorted") return Routing::kSorted;
   if (name == "sorted_together") return Routing::kSortedTogether;
   if (name == "unsorted") {
     require(!num_peers && shape.num_tokens <= kFewRows, "unsorted routing takes up to ", kFewRows,
             " tokens, and no workspace");
-    return Routing::kUnsorted;
+    return for_few;
   }
   require(name == "auto", "it has no routing '", name, "'");
-  if (!num_peers && shape.num_tokens <= kMostUnsortedTokens) return Routing::kUnsorted;
+  if (!num_peers && shape.num_tokens <= kMostUnsortedTokens) return for_few;
   const int64_t slots = int64_t{std::max(num_peers, 1)} * shape.num_tokens * shape.top_k;
   return slots <= kMostSlotsCountedAlone ? Routing::kSorted : Routing::kSortedTogether;
 }
 
 // The row tiles whose gate-and-up tiles are enough for all the blocks.
-int row_tiles_in_flight(const Variant& variant, const MoeShape& shape, int blocks) {
-  const int column_tiles = ceil_div(shape.intermediate, variant.tiling.columns / 2);
+int row_tiles_in_flight(const Variant& variant, const MoeProblem& problem, int blocks) {
+  const int width = variant.tiling.columns / (problem.activation.is_gated() ? 2 : 1);
+  const int column_tiles = ceil_div(problem.shape.intermediate, width);
   return ceil_div(blocks / variant.tiling.cluster_size, column_tiles);
 }
 
@@ -39,7 +44,8 @@ bool is_indexable(const Sizing& sizing) {
   const MoeShape& shape = sizing.shape;
   const int widths = shape.hidden + std::max(shape.intermediate, shape.shared_intermediate);
   const int64_t rows = sizing.row_tiles() * sizing.tile_rows;
-  const int64_t tickets = sizing.row_tiles() * ceil_div(widths, kWidthMultiple);
+  const int64_t tickets =
+      sizing.row_tiles() * (ceil_div(widths, kWidthMultiple) + sizing.low_width / kRankMultiple);
   return std::max({rows, tickets, int64_t{shape.num_tokens} * shape.hidden / 16}) <= kMaxIndex;
 }
 
@@ -50,22 +56,25 @@ int64_t bytes_for(const Sizing& sizing) {
 }
 
 // A call may be cut into chunks, whose launches take turns in the same scratch. This sizes one.
-Sizing sizing_for(const Variant& variant, const MoeShape& shape, int num_peers,
+Sizing sizing_for(const Variant& variant, const MoeProblem& problem, int num_peers,
                   const Tuning& tuning) {
+  const MoeShape& shape = problem.shape;
+  problem.require_kept_rows(std::max(num_peers, 1));
   require(tuning.band <= kMaxBand && tuning.lead <= kMaxLead && tuning.window <= kMaxWindow,
           "band is at most ", kMaxBand, ", lead at most ", kMaxLead, " and window at most ",
           kMaxWindow);
   const int band = tuning.band > 0 ? tuning.band : kDefaultBand;
   // Loaders are a tile ahead of the math. Beyond them lie a band that is being copied, and slack.
-  const int usual_window = 2 * row_tiles_in_flight(variant, shape, kUsualBlocks) + 2 * band;
+  const int usual_window = 2 * row_tiles_in_flight(variant, problem, kUsualBlocks) + 2 * band;
   Sizing sizing = {.shape = shape,
                    .form = variant.row_form,
-                   .routing = routing_for(shape, num_peers, tuning.routing),
+                   .routing = routing_for(problem, num_peers, tuning.routing),
                    .num_peers = num_peers,
                    .tile_rows = variant.tiling.rows * variant.tiling.cluster_size,
                    .band = band,
                    .window = tuning.window > 0 ? int(tuning.window) * band : usual_window,
-                   .splits_blocks = variant.splits_blocks};
+                   .splits_blocks = variant.splits_blocks,
+                   .low_width = low_width(problem.routed)};
   // Ranks of a workspace exchange all their tokens at once, so they take no chunks. Others take
   // even ones, in multiples of 16 tokens so that every operand stays aligned.
   for (int chunks = 2; !num_peers && sizing.shape.num_tokens > 16; chunks += 1 + chunks / 16) {
@@ -101,6 +110,8 @@ MoeProblem chunk_of(MoeProblem problem, int64_t first, int count) {
   if (problem.x_scales) problem.x_scales += first * ceil_div(shape.hidden, kScaleBlock);
   if (problem.use_shared) problem.use_shared += first;
   if (problem.shared_weights) problem.shared_weights += first * shape.num_shared;
+  if (problem.routed.kept.rows) problem.routed.kept.rows += first * shape.top_k;
+  if (problem.shared.kept.rows) problem.shared.kept.rows += first * shape.num_shared;
   problem.shape.num_tokens = std::min<int64_t>(count, shape.num_tokens - first);
   return problem;
 }
@@ -130,7 +141,8 @@ void map_operands(Params& params, const Variant& variant) {
     const ExpertStack& stack = params.stack(idx);
     if (stack.num_experts == 0) continue;
     const int matrices = stack.num_layers * stack.num_experts;
-    params.maps[idx] = {map_weights(stack.gate, matrices, variant),
+    const Weights& first_half = params.problem.activation.is_gated() ? stack.gate : stack.up;
+    params.maps[idx] = {map_weights(first_half, matrices, variant),
                         map_weights(stack.up, matrices, variant),
                         map_weights(stack.down, matrices, variant),
                         map_rows(params.buffers.intermediates[idx], variant)};
@@ -164,20 +176,24 @@ Variants all_variants() {
 }
 
 Variants variants_for(const MoeProblem& problem) {
-  require(problem.activation.is_gated(), "it takes no experts without a gate");
-  require(!problem.has_adapters(), "it fuses no adapters");
-  require(!problem.keeps(), "it does not keep gate and up");
   Variants variants = all_variants();
   std::erase_if(variants,
                 [&](const Variant* variant) { return !variant->takes(problem.arithmetic); });
   if (variants.empty()) throw no_kernel_for(problem.arithmetic);
   variants.front()->require_scales(problem);
+  require(!(problem.keeps() || problem.has_adapters()) || is_16_bit(problem.backward_dtype),
+          "it neither keeps gate and up nor multiplies adapters in float32");
+  const ExpertStack& routed = problem.routed;
+  const int rank =
+      std::max({routed.gate.adapter.rank, routed.up.adapter.rank, routed.down.adapter.rank});
+  require(rank <= kMaxAdapterRank, "it takes adapters up to rank ", kMaxAdapterRank, ", got ",
+          rank);
   return variants;
 }
 
 int64_t scratch_bytes(const Variant& variant, const MoeProblem& problem, int num_peers,
                       const Tuning& tuning) {
-  return bytes_for(sizing_for(variant, problem.shape, num_peers, tuning));
+  return bytes_for(sizing_for(variant, problem, num_peers, tuning));
 }
 
 int64_t workspace_bytes(int num_ranks, int max_tokens, int hidden, int top_k) {
@@ -195,7 +211,7 @@ void preload() {
 
 void launch(hw::Stream& stream, const Variant& variant, const MoeProblem& problem, Scratch scratch,
             const PeerRank* peer, const Tuning& tuning, const TimelineBuffer& timeline) {
-  const Sizing sizing = sizing_for(variant, problem.shape, peer ? peer->peers.size : 0, tuning);
+  const Sizing sizing = sizing_for(variant, problem, peer ? peer->peers.size : 0, tuning);
   const int blocks = variant.resident_blocks(stream);
   require(!timeline.events || blocks <= kTimelineBlocks, "too many SMs for a timeline");
   Arena arena(scratch.data);
@@ -208,7 +224,7 @@ void launch(hw::Stream& stream, const Variant& variant, const MoeProblem& proble
   params.timeline = timeline;
   params.routing = sizing.routing;
   params.band = sizing.band;
-  const int in_flight = row_tiles_in_flight(variant, problem.shape, blocks);
+  const int in_flight = row_tiles_in_flight(variant, problem, blocks);
   params.first_row_tiles = first_row_tiles(sizing, in_flight);
   params.lead = tuning.lead < 0 ? default_lead(sizing, in_flight) : tuning.lead;
   params.reads_x_in_place = problem.x_dtype == problem.arithmetic.rows &&

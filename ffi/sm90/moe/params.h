@@ -29,7 +29,7 @@ struct RowMaps {
 };
 
 struct StackMaps {
-  hw::TensorMap gate, up, down;
+  hw::TensorMap gate, up, down;  // Without a gate, the first is up's too.
   RowMaps intermediates;
 };
 
@@ -42,13 +42,14 @@ enum Phase {
   kWait,
   kGateUp,
   kDown,
+  kLow,
   kEpilogue,
   kCombine,
   kDone
 };
-inline constexpr const char* kPhaseNames[] = {"",         "publish", "meet",        "route",
-                                              "dispatch", "wait",    "gate and up", "down",
-                                              "epilogue", "combine", "done"};
+inline constexpr const char* kPhaseNames[] = {"",         "publish",  "meet",        "route",
+                                              "dispatch", "wait",     "gate and up", "down",
+                                              "low rows", "epilogue", "combine",     "done"};
 
 struct Params : Layer {
   RowMaps pool_maps;

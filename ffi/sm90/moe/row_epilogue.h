@@ -52,30 +52,40 @@ class RowEpilogue {
     }
   }
 
-  DEVICE void store_intermediates(float (&values)[kValues]) {
+  DEVICE void keep(const float (&values)[kValues], const TileHalf& half) {
+    const int row = first_row_ + hw::lane_idx() % kWarpRows;
+    RowStore rows(staging_, kept_part(layer_, tile_, half, row));
+    with_backward_dtype<kForm>(layer_, [&](auto type) {
+      rows.store<decltype(type)::value>(values, 0, half.columns_left());
+    });
+  }
+
+  DEVICE void store_intermediates(float (&values)[kValues], int first_column) {
     if constexpr (Recipe::kSplitsBlocks) {
       float block[2 * kValues];
-      if (join_halves(values, block)) store(block, tile_.first_column / kScaleBlock * kScaleBlock);
+      if (join_halves(values, first_column, block))
+        store(block, first_column / kScaleBlock * kScaleBlock);
     } else {
-      store(values, tile_.first_column);
+      store(values, first_column);
     }
   }
 
  private:
   // A block's scale needs both of its halves. Each tile leaves its own in memory, and the warp that
   // finishes second takes the whole block, so neither waits. False for the first.
-  DEVICE bool join_halves(const float (&own)[kValues], float (&block)[2 * kValues]) const {
+  DEVICE bool join_halves(const float (&own)[kValues], int first_column,
+                          float (&block)[2 * kValues]) const {
     static_assert(2 * Recipe::kHalfColumns == kScaleBlock && BlockHalves::kRows == kWarpRows);
     using Four = hw::Vector<float, 4>;
     const BlockHalves& halves = layer_.buffers.halves;
     const int64_t rows_before = int64_t{tile_.row_tile} * Recipe::kRows + first_row_;
-    const int64_t pair = rows_before / kWarpRows * halves.blocks + tile_.first_column / kScaleBlock;
+    const int64_t pair = rows_before / kWarpRows * halves.blocks + first_column / kScaleBlock;
     Four* fours = reinterpret_cast<Four*>(halves.values + pair * kWarpRows * kScaleBlock);
     const auto place = [&](int side, int i) {
       return fours + (side * kValues + i) / 4 * hw::kWarpSize + hw::lane_idx();
     };
-    const int side = tile_.first_column / Recipe::kHalfColumns % 2;
-    const bool has_other = (tile_.first_column ^ Recipe::kHalfColumns) < intermediate();
+    const int side = first_column / Recipe::kHalfColumns % 2;
+    const bool has_other = (first_column ^ Recipe::kHalfColumns) < intermediate();
     if (has_other) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) {
@@ -106,14 +116,14 @@ class RowEpilogue {
 
   template <int kCount>
   DEVICE void store(float (&values)[kCount], int first_column) {
-    if constexpr (kForm.scaled()) divide_by_scales(values);
+    if constexpr (kForm.scaled()) divide_by_scales(values, first_column);
     RowStore rows(staging_, own_row_);
     rows.store<kForm.dtype>(values, first_column, intermediate() - first_column);
   }
 
   // The values are one scale block of each row.
   template <int kCount>
-  DEVICE void divide_by_scales(float (&values)[kCount]) const {
+  DEVICE void divide_by_scales(float (&values)[kCount], int first_column) const {
     float amax[2] = {}, inverse[2];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -122,7 +132,7 @@ class RowEpilogue {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float scale = block_scale<4>(amax[i]);
-      store_intermediate_scale(layer_, tile_, first_row_ + fragment_row(i), scale);
+      store_intermediate_scale(layer_, tile_, first_row_ + fragment_row(i), first_column, scale);
       inverse[i] = hw::fast_reciprocal(scale);
     }
 #pragma unroll

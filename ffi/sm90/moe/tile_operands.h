@@ -1,5 +1,5 @@
 // Where the operands of a tile lie, and where its results go. The rows are pooled tokens or
-// intermediates. The weights' halves are gate and up, or neighbouring columns of down.
+// intermediates. schedule.h says what the halves of the weights are.
 #pragma once
 
 #include "gpu/moe/schedule.h"
@@ -12,10 +12,17 @@ namespace megamoe::moe {
 template <class Recipe>
 DEVICE TileHalf half_of(const Layer& layer, const Tile& tile, int half) {
   const ExpertStack& stack = layer.stack(tile.stack);
-  const bool down = tile.kind == Tile::kDown;
-  const Projection& gate_or_up = half == 0 ? stack.gate : stack.up;
-  return {down ? stack.down : gate_or_up, tile.matrix,
-          tile.first_column + (down ? half * Recipe::kHalfColumns : 0)};
+  const bool gated = has_gate(layer, tile.kind);
+  const Projection& gate_or_up = gated && half == 0 ? stack.gate : stack.up;
+  return {tile.kind == Tile::kDown ? stack.down : gate_or_up, tile.matrix,
+          tile.first_column + (gated ? 0 : half * Recipe::kHalfColumns)};
+}
+
+DEVICE const TiledRows& rows_of(const Layer& layer, const Tile& tile) {
+  return tile.kind == Tile::kDown ? layer.buffers.intermediates[tile.stack] : layer.buffers.pool;
+}
+DEVICE int first_row_of(const Tile& tile) {
+  return tile.kind == Tile::kDown ? tile.intermediate_row : tile.pool_row;
 }
 
 // The start of a row, or null for padding. Results go straight to their home rank. Nobody reads
@@ -32,9 +39,31 @@ DEVICE uint8_t* destination(const Layer& layer, const Tile& tile, int row) {
   return rows.codes + int64_t{tile.intermediate_row + row} * rows.row_bytes;
 }
 
-DEVICE void store_intermediate_scale(const Layer& layer, const Tile& tile, int row, float scale) {
+// Where a row's part of a half of gate or up is kept, or null.
+DEVICE uint8_t* kept_part(const Layer& layer, const Tile& tile, const TileHalf& half, int row) {
+  if (row >= tile.rows) return nullptr;
+  const ExpertStack& stack = layer.stack(tile.stack);
+  const uint32_t kept_row = hw::load(&layer.buffers.routes[tile.first_route + row].kept_row);
+  if (kept_row >= uint32_t(stack.kept.capacity)) return nullptr;
+  void* rows = &half.weights == &stack.gate ? stack.kept.gate : stack.kept.up;
+  const int64_t element = int64_t{kept_row} * stack.intermediate + half.first_column;
+  return static_cast<uint8_t*>(rows) + element * sizeof(uint16_t);
+}
+
+// Calls body(std::integral_constant) with the backward pass's dtype, which has 16 bits.
+template <RowForm kForm, class Body>
+DEVICE void with_backward_dtype(const Layer& layer, Body&& body) {
+  if constexpr (kForm.scaled()) {
+    with_16_bit(layer.problem.backward_dtype, body);
+  } else {
+    body(std::integral_constant<Dtype, kForm.dtype>{});
+  }
+}
+
+DEVICE void store_intermediate_scale(const Layer& layer, const Tile& tile, int row, int column,
+                                     float scale) {
   const TiledRows& rows = layer.buffers.intermediates[tile.stack];
-  float* scales = rows.scales + int64_t{tile.first_column / kScaleBlock} * rows.capacity;
+  float* scales = rows.scales + int64_t{column / kScaleBlock} * rows.capacity;
   if (hw::lane_idx() % 4 == 0 && row < tile.rows) {
     hw::store(scales + tile.intermediate_row + row, scale);
   }
@@ -50,10 +79,10 @@ class TileOperands {
         depth_first_(params.problem.arithmetic.depth_first) {
     const StackMaps& maps = params.maps[tile.stack];
     const bool down = tile.kind == Tile::kDown;
-    const int width = down ? Recipe::kColumns : Recipe::kHalfColumns;
+    const int width = tile_width<Recipe>(params, tile.kind);
     columns_apart_ = tile.tile_rows > Recipe::kRows ? 0 : width;
-    rows_ = down ? &params.buffers.intermediates[tile.stack] : &params.buffers.pool;
-    first_row_ = down ? tile.intermediate_row : tile.pool_row;
+    rows_ = &rows_of(params, tile);
+    first_row_ = first_row_of(tile);
     // The stage keeps stale rows past those loaded, and their results are never stored.
     const bool few = tile.tile_rows <= kFewRows;
     const RowMaps& row_maps = down ? maps.intermediates : params.pool_maps;

@@ -30,7 +30,10 @@ class TransposingEpilogue {
   static DEVICE bool has_work(const Tile& tile, int) { return tile.rows > 0; }
 
   DEVICE TransposingEpilogue(const Layer& layer, const Tile& tile, Staging& staging, int warp)
-      : layer_(layer), tile_(tile), staging_(staging), first_column_(warp * kWarpRows) {}
+      : layer_(layer),
+        tile_(tile),
+        staging_(staging),
+        first_column_(hw::from_here_on(warp) * kWarpRows) {}
 
   DEVICE bool has_rows() const { return true; }
 
@@ -56,40 +59,54 @@ class TransposingEpilogue {
     for (int half = 0; half < 2; ++half) {
       const int first = tile_.first_column + half * Recipe::kHalfColumns;
       const int columns = layer_.problem.shape.hidden - first;
-      for_each_row(totals[half], [&](RowBlock& block, int, uint8_t* row) {
+      for_each_row(totals[half], destinations(), [&](RowBlock& block, int, uint8_t* row) {
         if (row) block.store<kForm.results()>(row + first * sizeof(uint16_t), columns);
       });
     }
   }
 
-  DEVICE void store_intermediates(const float (&values)[kValues]) {
-    for_each_row(values, [&](RowBlock& block, int row_idx, uint8_t* row) {
+  DEVICE void keep(const float (&values)[kValues], const TileHalf& half) {
+    const auto parts = [&](int row_idx) { return kept_part(layer_, tile_, half, row_idx); };
+    for_each_row(values, parts, [&](RowBlock& block, int, uint8_t* part) {
+      with_backward_dtype<kForm>(layer_, [&](auto type) {
+        if (part) block.store<decltype(type)::value>(part, half.columns_left());
+      });
+    });
+  }
+
+  DEVICE void store_intermediates(const float (&values)[kValues], int first_column) {
+    for_each_row(values, destinations(), [&](RowBlock& block, int row_idx, uint8_t* row) {
       if constexpr (kScaled) {
         const float scale = block.e4m3_scale(), inverse = hw::fast_reciprocal(scale);
-        store_intermediate_scale(layer_, tile_, row_idx, scale);
+        store_intermediate_scale(layer_, tile_, row_idx, first_column, scale);
 #pragma unroll
         for (float& value : block.values) value *= inverse;
       }
-      if (row) block.store_permuted<kForm.dtype>(row + tile_.first_column * bytes_of(kForm.dtype));
+      if (row) block.store_permuted<kForm.dtype>(row + first_column * bytes_of(kForm.dtype));
     });
   }
 
  private:
-  // Whole warps call body(block, row's index, row's destination or null).
-  template <class Body>
-  DEVICE void for_each_row(const float (&values)[kValues], Body&& body) {
+  DEVICE auto destinations() const {
+    return [this](int row_idx) { return destination(layer_, tile_, row_idx); };
+  }
+
+  // Whole warps call body(block, row's index, address_of(row's index)), which may be null.
+  template <class AddressOf, class Body>
+  DEVICE void for_each_row(const float (&values)[kValues], AddressOf&& address_of, Body&& body) {
     const Team math = {kMathBarrier, Recipe::kMathThreads};
-    const int own = hw::from_here_on(hw::thread_idx()) / RowBlock::kLanes;
+    const int thread = hw::from_here_on(hw::thread_idx());
+    const int own = thread / unsigned{RowBlock::kLanes}, lane = thread % unsigned{hw::kWarpSize};
+    const int first_column = thread / unsigned{hw::kWarpSize} * kWarpRows;
 #pragma unroll
     for (int first = 0; first < Recipe::kRows; first += kStagedRows) {
       if (first >= tile_.rows) break;
-      uint8_t* row = own < kStagedRows ? destination(layer_, tile_, first + own) : nullptr;
+      uint8_t* row = own < kStagedRows ? address_of(first + own) : nullptr;
       math.sync();  // The last rows have been read.
 #pragma unroll
       for (int i = 0; i < kStagedRows / 2; ++i) {
-        staging_
-            .rows[fragment_column(i / 4) + i % 2][first_column_ + fragment_row(row_of_value(i))] =
-            values[first / 2 + i];
+        staging_.rows[fragment_column(i / 4, lane) + i % 2]
+                     [first_column + fragment_row(row_of_value(i), lane)] = values[first / 2 + i];
       }
       math.sync();
       // The vote tells the compiler that no warp diverges ahead of the shuffles in `body`.
@@ -102,10 +119,11 @@ class TransposingEpilogue {
   DEVICE RowBlock staged_row(int row) const {
     using Four = hw::Vector<float, 4>;
     Four fours[RowBlock::kRuns][2];
+    const int first = RowBlock::first_channel(0);
 #pragma unroll
     for (int run = 0; run < RowBlock::kRuns; ++run) {
-      const auto* staged = reinterpret_cast<const hw::InShared<Four>*>(
-          &staging_.rows[row][RowBlock::first_channel(run)]);
+      const auto* staged =
+          reinterpret_cast<const hw::InShared<Four>*>(&staging_.rows[row][first + 32 * run]);
       fours[run][0] = staged[0], fours[run][1] = staged[1];
     }
     return hw::bit_cast<RowBlock>(fours);

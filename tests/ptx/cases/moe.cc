@@ -14,6 +14,9 @@ struct Case {
   int num_tokens = 150, hidden = 448, intermediate = 320;
   int num_experts = 3, top_k = 2, num_shared = 0, num_peers = 0;
   bool has_biases = false;
+  bool keeps = false;  // On one rank, with no shared experts.
+  int rank = 0;
+  Dtype factors = kF32;
   bool is_deserted = false;  // Only rank 0 makes the call.
   Activation activation = {.kind = Activation::kSwiGlu, .limit = INFINITY, .alpha = 1};
   const char* routing = "auto";
@@ -22,12 +25,16 @@ struct Case {
   int num_ranks() const { return std::max(num_peers, 1); }
   int all_experts() const { return num_ranks() * num_experts; }
   Arithmetic arithmetic() const { return {storage.codes, rows, storage.depth_first}; }
-  ExpertForm form() const { return {storage, rows, has_biases, activation}; }
+  Dtype backward() const { return rows == kE4m3 ? x : rows; }
+  ExpertForm form(int of_rank) const {
+    return {storage, rows, has_biases, activation, backward(), factors, of_rank};
+  }
 };
 
 // What one rank passes in one call.
 struct Tokens {
   Array x, x_scales, ids, weights, use_shared, shared_weights, y;
+  Array kept_rows, kept_gate, kept_up;
 
   explicit Tokens(const Case& c) : x(random_codes(c.x, c.num_tokens * c.hidden)), y(c.y, x.size) {
     if (c.x == kE4m3)
@@ -38,6 +45,14 @@ struct Tokens {
       return int(std::pow(uniform(0, 1), 2) * c.all_experts());
     });
     weights = random_scales(ids.size, 0.5);
+    if (c.keeps) {
+      // In reverse, and the first slot has no row.
+      kept_rows = Array(kS32, ids.size, [&](size_t slot) { return ids.size - 1 - slot; });
+      const auto zeros = [&] {
+        return Array(c.backward(), (ids.size - 1) * c.intermediate, [](size_t) { return 0; });
+      };
+      kept_gate = zeros(), kept_up = zeros();
+    }
     if (c.num_shared == 0) return;
     use_shared = Array(kBool, c.num_tokens, [](size_t token) { return token % 5 != 1; });
     shared_weights = random_scales(c.num_tokens * c.num_shared, 0.5);
@@ -52,16 +67,16 @@ class Layer {
         peers_(make_workspace(c.num_peers,
                               moe::workspace_bytes(c.num_ranks(), c.num_tokens, c.hidden, c.top_k),
                               {c.num_tokens, c.hidden, c.top_k})),
-        shared_(c.form(), c.num_shared, c.hidden, kSharedIntermediate) {
+        shared_(c.form(0), c.num_shared, c.hidden, kSharedIntermediate) {
     for (int rank = 0; rank < c.num_ranks(); ++rank) {
-      routed_.emplace_back(c.form(), c.num_experts, c.hidden, c.intermediate);
+      routed_.emplace_back(c.form(c.rank), c.num_experts, c.hidden, c.intermediate);
     }
   }
 
   Peers& peers_of(int rank) { return peers_[rank].peers; }
 
   void enqueue(int rank, const Tokens& tokens) const {
-    const MoeProblem problem = {
+    MoeProblem problem = {
         .shape = {c_.num_tokens, c_.hidden, c_.top_k, c_.num_experts, c_.intermediate,
                   c_.num_shared, c_.num_shared ? kSharedIntermediate : 0},
         .arithmetic = c_.arithmetic(),
@@ -77,7 +92,13 @@ class Layer {
         .shared = c_.num_shared ? shared_.native() : ExpertStack{},
         .activation = c_.activation,
         .y = tokens.y.data,
-        .y_dtype = c_.y};
+        .y_dtype = c_.y,
+        .backward_dtype = c_.backward(),
+        .adapter_scale = kAdapterScale};
+    if (c_.keeps) {
+      problem.routed.kept = {tokens.kept_rows.ints(), tokens.kept_gate.data, tokens.kept_up.data,
+                             int(tokens.ids.size) - 1, c_.num_tokens};
+    }
     variant_.require_scales(problem);
     const moe::Tuning tuning = {.scratch_budget = c_.scratch_budget,
                                 .band = c_.band,
@@ -98,13 +119,9 @@ class Layer {
   }
 
   Doubles reference(const Tokens& tokens) const {
-    Doubles want(tokens.x.size), row(c_.hidden);
+    Doubles want(tokens.x.size);
     for (int token = 0; token < c_.num_tokens; ++token) {
-      for (int idx = 0; idx < c_.hidden; ++idx) {
-        const int block = token * ceil_div(c_.hidden, 128) + idx / 128;
-        row[idx] = tokens.x[token * c_.hidden + idx] * tokens.x_scales.or_else(block, 1);
-      }
-      if (c_.x != kE4m3) round_row(row, c_.rows);
+      const Doubles row = row_of(tokens, token);
       double* sums = &want[token * c_.hidden];
       for (int slot = token * c_.top_k; slot < (token + 1) * c_.top_k; ++slot) {
         const int id = tokens.ids[slot];
@@ -120,7 +137,30 @@ class Layer {
     return want;
   }
 
+  // `project` is RandomExperts::gate or up. Rows that no slot names stay zero.
+  template <class Project>
+  Doubles kept_reference(const Tokens& tokens, Project project) const {
+    Doubles want(tokens.kept_up.size);
+    for (size_t slot = 1; slot < tokens.ids.size; ++slot) {
+      const int id = tokens.ids[slot];
+      if (id < 0 || id >= c_.num_experts) continue;
+      std::ranges::copy((routed_[0].*project)(id, row_of(tokens, slot / c_.top_k)),
+                        &want[size_t(tokens.kept_rows[slot]) * c_.intermediate]);
+    }
+    return want;
+  }
+
  private:
+  Doubles row_of(const Tokens& tokens, int token) const {
+    Doubles row(c_.hidden);
+    for (int idx = 0; idx < c_.hidden; ++idx) {
+      const int block = token * ceil_div(c_.hidden, 128) + idx / 128;
+      row[idx] = tokens.x[token * c_.hidden + idx] * tokens.x_scales.or_else(block, 1);
+    }
+    if (c_.x != kE4m3) round_row(row, c_.rows);
+    return row;
+  }
+
   const Case& c_;
   const moe::Variant& variant_;
   std::vector<PeerRank> peers_;
@@ -137,6 +177,10 @@ void run(const Case& c, const moe::Variant& variant, Comparison& comparison) {
   }
   executor::synchronize();
   for (const Tokens& tokens : calls) comparison.add(tokens.y, layer.reference(tokens));
+  if (!c.keeps) return;
+  comparison.add(calls[0].kept_up, layer.kept_reference(calls[0], &RandomExperts::up));
+  if (!c.activation.is_gated()) return;
+  comparison.add(calls[0].kept_gate, layer.kept_reference(calls[0], &RandomExperts::gate));
 }
 
 // The call ends, blames the missing rank, and gives NaN.
@@ -253,6 +297,44 @@ void other_formats() {
   }
 }
 
+// Every kernel has its own copy of this code, and those for e4m3 rows have one for each dtype of x.
+void training() {
+  const Case formats[] = {
+      {.storage = kBlockFp8, .rows = kE4m3},
+      {.storage = kBlockFp8, .rows = kE4m3, .x = kF16, .factors = kBf16},
+      {.storage = {kBf16}, .rows = kBf16},
+      {.storage = {kF16}, .rows = kF16, .factors = kF16},
+      {.storage = kMxfp4, .rows = kE4m3},
+      {.storage = kMxfp4, .rows = kE4m3, .x = kF16, .factors = kF16},
+      {.storage = with_zero_points(kS4, kBf16, 64), .rows = kBf16},
+      {.storage = kNvfp4, .rows = kF16, .factors = kBf16},
+      {.storage = {kS8, kF32, 1, 64}, .rows = kBf16, .factors = kBf16},
+      {.storage = kBlockFp8, .rows = kF16},
+  };
+  for (Case c : formats) {
+    c.num_tokens = 40, c.hidden = 192, c.intermediate = 192, c.num_experts = 2;
+    c.keeps = true, c.rank = c.factors == kF32 ? 8 : 24;
+    if (c.factors != kF32) c.activation = {Activation::kRelu2};
+    in_each_variant(concat("kept, adapters of ", short_name(c.factors),
+                           c.activation.is_gated() ? "" : ", no gate"),
+                    c);
+  }
+  in_each_variant("adapters on 2 ranks", {.storage = kMxfp4,
+                                          .rows = kE4m3,
+                                          .num_tokens = 9,
+                                          .hidden = 128,
+                                          .intermediate = 64,
+                                          .num_shared = 1,
+                                          .num_peers = 2,
+                                          .rank = 8});
+  in_each_variant("adapters, 1 token", {.storage = kMxfp4,
+                                        .rows = kBf16,
+                                        .num_tokens = 1,
+                                        .hidden = 1088,
+                                        .intermediate = 64,
+                                        .rank = 8});
+}
+
 }  // namespace
 
 void moe_cases() {
@@ -264,6 +346,7 @@ void moe_cases() {
   several_shapes(kNvfp4, kBf16);
   several_shapes(with_zero_points(kS4, kBf16, 128), kBf16);
   other_formats();
+  training();
   values_with_no_case();
   in_each_variant("pool reused", {.storage = kBlockFp8,
                                   .rows = kE4m3,

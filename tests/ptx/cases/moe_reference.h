@@ -33,6 +33,7 @@ inline void round_row(Doubles& row, Dtype dtype) {
 inline double activate(const Activation& activation, double gate, double up) {
   const auto sigmoid = [](double value) { return 1 / (1 + std::exp(-value)); };
   const auto soft_cap = [](double value, double beta) { return beta * std::tanh(value / beta); };
+  if (activation.kind == Activation::kRelu2) return up > 0 ? up * up : 0;
   if (activation.kind == Activation::kGeGlu) {
     const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate);
     return gate / 2 * (1 + std::tanh(inner)) * up;
@@ -52,15 +53,51 @@ struct ExpertForm {
   Dtype rows;
   bool has_biases;
   Activation activation;
+  Dtype backward, factors;
+  int rank;
+};
+
+inline constexpr float kAdapterScale = 0.7;
+
+class RandomAdapter {
+ public:
+  RandomAdapter(const ExpertForm& form, int matrices, int columns, int depth) : form_(form) {
+    if (form.rank == 0) return;
+    a_ = Array(form.factors, matrices * form.rank * depth,
+               [&](size_t) { return normal() / std::sqrt(depth); });
+    b_ = Array(form.factors, matrices * columns * form.rank,
+               [&](size_t) { return normal() / std::sqrt(form.rank); });
+  }
+
+  Adapter native() const { return {a_.data, b_.data, a_.dtype, b_.dtype, form_.rank, true}; }
+
+  void add_to(Doubles& out, int matrix, const Doubles& row) const {
+    const auto narrow = [&](double value) { return rounded(form_.backward, value); };
+    for (int rank = 0; rank < form_.rank; ++rank) {
+      double low = 0;
+      for (size_t idx = 0; idx < row.size(); ++idx) {
+        low += narrow(row[idx]) * narrow(a_[(matrix * form_.rank + rank) * row.size() + idx]);
+      }
+      for (size_t column = 0; column < out.size(); ++column) {
+        const double b = b_[(matrix * out.size() + column) * form_.rank + rank];
+        out[column] += kAdapterScale * narrow(low) * narrow(b);
+      }
+    }
+  }
+
+ private:
+  ExpertForm form_;
+  Array a_, b_;
 };
 
 class RandomProjection {
  public:
   RandomProjection(const ExpertForm& form, int matrices, int columns, int depth)
       : random_(form.storage, form.rows, matrices, columns, depth),
-        bias_(form.has_biases ? random_codes(kF32, matrices * columns) : Array()) {}
+        bias_(form.has_biases ? random_codes(kF32, matrices * columns) : Array()),
+        adapter_(form, matrices, columns, depth) {}
 
-  Projection native() const { return {random_.weights, bias_.floats()}; }
+  Projection native() const { return {random_.weights, bias_.floats(), adapter_.native()}; }
 
   Doubles apply(int matrix, const Doubles& row) const {
     Doubles out(random_.weights.columns);
@@ -69,12 +106,14 @@ class RandomProjection {
       out[column] = std::inner_product(row.begin(), row.end(), &random_.values[line * row.size()],
                                        bias_.or_else(line, 0));
     }
+    adapter_.add_to(out, matrix, row);
     return out;
   }
 
  private:
   RandomWeights random_;
   Array bias_;
+  RandomAdapter adapter_;
 };
 
 class RandomExperts {
@@ -88,14 +127,22 @@ class RandomExperts {
         down_(form, kNumLayers * count, hidden, intermediate) {}
 
   ExpertStack native() const {
-    return {gate_.native(), up_.native(), down_.native(), kNumLayers, count_, intermediate_};
+    const Projection gate = form_.activation.is_gated() ? gate_.native() : Projection{};
+    return {gate, up_.native(), down_.native(), kNumLayers, count_, intermediate_};
+  }
+
+  Doubles gate(int expert, const Doubles& row) const {
+    return gate_.apply(kLayer * count_ + expert, row);
+  }
+  Doubles up(int expert, const Doubles& row) const {
+    return up_.apply(kLayer * count_ + expert, row);
   }
 
   // Adds the weighted result of an expert of kLayer to `sums`.
   void add_result(int expert, double weight, const Doubles& row, double* sums) const {
     const int matrix = kLayer * count_ + expert;
-    Doubles middle = gate_.apply(matrix, row);
-    const Doubles ups = up_.apply(matrix, row);
+    Doubles middle = gate(expert, row);
+    const Doubles ups = up(expert, row);
     for (int idx = 0; idx < intermediate_; ++idx)
       middle[idx] = activate(form_.activation, middle[idx], ups[idx]);
     round_row(middle, form_.rows);

@@ -24,8 +24,29 @@ LaneResults load_matrices(Thread* lanes, int lane, const Instruction& instructio
   return results;
 }
 
+// The types are those of a, b and c. Each four lanes hold a row of a in each register, a column of
+// b, and two rows of c.
+LaneResults multiply_fragments(Thread* lanes, int lane, const Instruction& instruction) {
+  const Type type = instruction.types[0];
+  check(type.bits == 16 && type.kind == instruction.types[1].kind, "not modelled");
+  const auto element = [&](int operand, int item, int group, int k) -> double {
+    const uint32_t pair = lanes[4 * group + k / 2].get(instruction.operands[operand].items[item]);
+    return to_float(type.kind, pair >> k % 2 * 16 & 0xffff);
+  };
+  LaneResults results;
+  for (int idx = 0; idx < 4; ++idx) {
+    double sum = to_float(Float::kF32, lanes[lane].get(instruction.operands[3].items[idx]));
+    for (int k = 0; k < 8; ++k) {
+      sum += element(1, idx / 2, lane / 4, k) * element(2, 0, lane % 4 * 2 + idx % 2, k);
+    }
+    results[idx] = from_double(Float::kF32, sum);
+  }
+  return results;
+}
+
 LaneResults results_of(Thread* lanes, int lane, const Instruction& instruction) {
   if (instruction.op == Op::kLoadMatrix) return load_matrices(lanes, lane, instruction);
+  if (instruction.op == Op::kMma) return multiply_fragments(lanes, lane, instruction);
   const auto& operands = instruction.operands;
   const Thread& thread = lanes[lane];
   check(uint32_t(thread.get(operands.back())) == ~0u,

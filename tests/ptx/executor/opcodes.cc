@@ -55,6 +55,7 @@ const std::pair<std::string, Op> kOps[] = {
     {"mbarrier.try_wait.parity", Op::kMbarrierTest},
     {"membar", Op::kNothing},
     {"min", Op::kMin},
+    {"mma.sync.aligned.m16n8k8.row.col.f32", Op::kMma},
     {"mov", Op::kMov},
     {"mul", Op::kMul},
     {"nanosleep", Op::kSleep},

@@ -63,6 +63,7 @@ enum class Op : uint8_t {
   kElect,
   kSyncWarp,
   kLoadMatrix,
+  kMma,
   kSetMaxRegisters,
 
   kBarrier,

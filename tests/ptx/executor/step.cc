@@ -48,6 +48,7 @@ Next execute(Thread& thread, const Instruction& instruction) {
     case Op::kElect:
     case Op::kSyncWarp:
     case Op::kLoadMatrix:
+    case Op::kMma:
     case Op::kSetMaxRegisters:
     case Op::kWgmma:
     case Op::kWgmmaFence:

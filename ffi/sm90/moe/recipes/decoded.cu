@@ -30,7 +30,8 @@ struct Recipe : RecipeBase<kShape, RowForm{kRowDtype, true}, kCodes...> {
 };
 
 // Types of codes that share their kernels. They may have four products between them, and no more
-// would fit: ptxas keeps 16 registers for each through the loop over tiles.
+// would fit: ptxas keeps 16 registers for each through the loop over tiles. Beside the totals of
+// the large tile there is room for three.
 template <Dtype... kCodes>
 struct Codes {
   template <const TileShape&... kShapes>
@@ -43,7 +44,8 @@ struct Codes {
 inline constexpr TileShape kSmall4Bit = {.name = "small", .rows = 32, .columns = 256, .stages = 7};
 inline constexpr TileShape kMedium4Bit = {
     .name = "medium", .rows = 64, .columns = 256, .stages = 5};
-inline constexpr TileShape kLarge4Bit = {.name = "large", .rows = 96, .columns = 256, .stages = 4};
+inline constexpr TileShape kLargeInt4 = {.name = "large", .rows = 96, .columns = 256, .stages = 4};
+inline constexpr TileShape kLargeE2m1 = kLargeInt4;
 inline constexpr TileShape kSmall8Bit = {.name = "small", .rows = 32, .columns = 256, .stages = 4};
 inline constexpr TileShape kLarge8Bit = {.name = "large", .rows = 96, .columns = 256, .stages = 3};
 
@@ -51,7 +53,9 @@ inline constexpr TileShape kLarge8Bit = {.name = "large", .rows = 96, .columns =
 
 void add_decoded_variants(Variants& variants) {
   using namespace decoded;
-  Codes<Dtype::kS4, Dtype::kE2m1>::add<kSmall4Bit, kMedium4Bit, kLarge4Bit>(variants);
+  Codes<Dtype::kS4, Dtype::kE2m1>::add<kSmall4Bit, kMedium4Bit>(variants);
+  Codes<Dtype::kS4>::add<kLargeInt4>(variants);
+  Codes<Dtype::kE2m1>::add<kLargeE2m1>(variants);
   Codes<Dtype::kS8, Dtype::kE4m3>::add<kSmall8Bit, kLarge8Bit>(variants);
 }
 
