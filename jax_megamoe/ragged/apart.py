@@ -45,7 +45,9 @@ def multiply(operands: Operands, options: Options, bind: Callable[[Operands, Opt
     def product(operands: Operands, dtype: np.dtype) -> jax.Array:
         return bind(operands, dataclasses.replace(options, out_dtype=dtype))
 
-    if isinstance(lhs, Gathered) or isinstance(rhs, Gathered):
+    # A kernel that refuses the rest may still gather wide rows, so that goes last.
+    is_gathered = isinstance(lhs, Gathered) or isinstance(rhs, Gathered)
+    if is_gathered and (lhs.dtype.itemsize == 1 or not (activated or update)):
         return bind(operands._replace(lhs=_rows(lhs), rhs=_rows(rhs)), options)
     if activated:
         unweighted = product(operands._replace(activated=None), _F32)

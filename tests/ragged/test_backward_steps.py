@@ -280,6 +280,10 @@ def test_a_term_whose_outer_scale_vanishes_spoils_no_other(implementation, small
     for first, second in ((rhs, faint), (faint, rhs)):
         operands = Operands(lhs, first, SIZES, second=(lhs, second))
         assert_rows_within(dot(implementation, operands, False), expected)
+    update = Update(lhs[:, :8], np.ones((len(SIZES), 32, 8), BF16), 1, np.dtype(F32))
+    found = dot(implementation, Operands(lhs, faint, SIZES, None, update, (lhs, faint)), False)
+    alone = lhs[:USED, :8].astype(float).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(found[:USED], alone.repeat(32, axis=1), rtol=2**-8)
 
 
 def test_an_activations_own_arrays_get_nothing_from_the_padding():

@@ -40,13 +40,15 @@ class ActivationEpilogue {
   DEVICE void run(const typename Tiling::Totals& totals) {
     const bool has_two_halves = tile_.first_column + kScaleBlock < params_.width;
     const int turns = (1 + has_two_halves) * kTurnsInHalf;
-    Inputs next = fetch(0);
+    // Were the first fetch ahead of the loop, ptxas would have each turn wait for the next one's.
+    Inputs next = Tiling::kDecodes ? fetch(0) : Inputs{};
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
+    for (int turn = Tiling::kDecodes ? 0 : hw::from_here_on(-1); turn < turns; ++turn) {
       const Inputs inputs = next;
       const auto fetch_next = [&] { next = turn + 1 < turns ? fetch(turn + 1) : Inputs{}; };
       // Beside the decoders there are too few registers for two turns' inputs.
       if constexpr (!Tiling::kDecodes) fetch_next();
+      if (turn < 0) continue;
       if (turn % 2 == 0) stage(totals, turn / 2);
       float intermediate[kRun];
       const Gradients gradients = gradients_of(inputs, unweighted(turn), intermediate);

@@ -79,7 +79,7 @@ class Kernel {
   // The factor of a matrix of zeros is zero or tiny, and as a unit it would make the totals
   // overflow. A term that is so much smaller than the last has no effect on their sum.
   static DEVICE float not_far_below(float unit, float factor) {
-    const float least = hw::max_nan(fabsf(unit) * 0x1p-64f, 0x1p-126f);
+    const float least = hw::max_nan(fabsf(unit) * 0x1p-48f, 0x1p-126f);
     return fabsf(factor) < least ? least : factor;
   }
 

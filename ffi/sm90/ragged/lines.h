@@ -16,7 +16,14 @@ class Lines {
 #pragma unroll
     for (int i = 0; i < kInLane; ++i) {
       const int line = i * hw::kWarpSize + own_lane();
-      sources_[i] = line < count ? source_of(first + line) : kNone;
+      sources_[i] = line < count ? first + line : kNone;
+    }
+    if (!rows.indices) return;
+    // Without a branch between them, the loads are on their way together.
+#pragma unroll
+    for (int& source : sources_) {
+      const int token = token_of(source == kNone ? first : source);
+      source = source == kNone ? kNone : token;
     }
   }
 
@@ -49,8 +56,7 @@ class Lines {
   static constexpr int kInLane = kLines / hw::kWarpSize, kNone = -1;
   static constexpr int kVectors = hw::kBoxBytes / 16, kInVector = kBoxSide / kVectors;
 
-  DEVICE int source_of(int row) const {
-    if (!rows_.indices) return row;
+  DEVICE int token_of(int row) const {
     const int token = hw::load_constant(rows_.indices + row), last = rows_.num_tokens - 1;
     return token < 0 ? 0 : token < last ? token : last;
   }
