@@ -99,6 +99,9 @@ void multiply_first_factor(const RaggedRows& rows, int count, Factor a, Totals l
           taken = count - row >= kRows ? kRows : 1;
           const void* starts[kRows];
           for (int i = 0; i < taken; ++i) starts[i] = address_in(rows, row + i, first);
+          for (int next = row + taken; next < std::min(row + taken + kRows, count); ++next) {
+            prefetch(address_in(rows, next, first), 0, depth * bytes_of(kDtype));
+          }
           const auto add = taken == 1 ? add_to_low<kDtype, 1> : add_to_low<kDtype, kRows>;
           add(starts, factor, depth, {low[row] + first_rank, low.stride});
         }
