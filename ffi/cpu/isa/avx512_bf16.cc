@@ -9,6 +9,9 @@ namespace megamoe::cpu {
 namespace {
 
 struct Avx512Bf16 : InBf16 {
+  // On Zen 5, weights that a pass requests in a rush are often not there when they are wanted.
+  static constexpr bool kPacesRequests = true;
+
   static MEGAMOE_INLINE Sums multiply_add(Sums sums, Bits weights, Bits inputs) {
     return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
   }

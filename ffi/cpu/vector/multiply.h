@@ -11,6 +11,7 @@
 //   Decoder<kCodes>          incomplete for the codes that they do not
 //   kUnsignedWeights         for bytes alone: see to_int8.h
 //   multiply_add(sum, w, x)  adds to each lane the products of the operands in that lane
+//   kPacesRequests           if many rows should prefetch between passes, and not inside them
 //   kPartDepth, end_part     if it must add in parts of a span: see isa/amx.cc
 #pragma once
 
@@ -42,6 +43,9 @@ enum PassKind { kOnlyPass, kFirstPass, kLaterPass, kNarrowPass };
 template <class Isa>
 constexpr int kStepDepth = sizeof(uint32_t) / sizeof(typename Isa::Operand);
 
+template <class Isa>
+constexpr bool kPacesRequests = requires { requires Isa::kPacesRequests; };
+
 // As `Product::busy_rows`: with these, each vector of packs takes six multiply-adds.
 template <class Decoder>
 constexpr int kBusyRows = ceil_div(6, Decoder::kSteps);
@@ -69,7 +73,8 @@ class Multiplier {
   static constexpr int kPacksPerTurn = Decoder::kSteps == 1 && kVectorBytes < kCacheLine ? 4 : 1;
   // With narrow vectors a later pass cannot spare the instructions.
   static constexpr bool kPrefetches =
-      kKind < kLaterPass || (kKind == kLaterPass && kVectorBytes == kCacheLine);
+      kKind < kLaterPass ||
+      (kKind == kLaterPass && kVectorBytes == kCacheLine && !kPacesRequests<Isa>);
   // A first pass requests as much as it reads, or half if packing did the rest. A later one
   // requests a quarter, which is slow enough never to wait.
   static constexpr int kPrefetchedPerTurn = kPacksPerTurn * kVectors * kVectorBytes /
@@ -192,7 +197,7 @@ MEGAMOE_INLINE void run_pass(const Pass& pass, int num_rows) {
 }
 
 template <class Isa, PassKind kKind>
-void run_later_passes(Pass& pass) {
+void run_later_passes(Pass& pass, int requested_bytes) {
   // A narrow pass has one sum for each row, and so needs more rows to keep the units busy.
   constexpr int kRows = kKind == kNarrowPass ? kNarrowPassRows : kPassRows;
   const ChosenRows& rows = pass.rows;
@@ -203,6 +208,7 @@ void run_later_passes(Pass& pass) {
           rows.all.at<typename Isa::Operand>(pass.panel.block_idx, rows.indices[row]);
       prefetch(&block, 0, sizeof(block));
     }
+    request<kIntoL1>(pass.prefetcher, requested_bytes);
     run_pass<Isa, Unchanged, kKind, kRows>(pass, rows.count - pass.first_row);
   }
 }
@@ -215,11 +221,19 @@ void multiply(const Panel& panel, const ChosenRows& rows, Totals totals, Prefetc
   if (rows.count <= kFirstRows) {
     return run_pass<Isa, Decoder, kOnlyPass, kFirstRows>(pass, rows.count);
   }
-  Multiplier<Isa, Decoder, kDecodes ? kFirstPass : kOnlyPass, kFirstRows>::run(pass);
+  constexpr int kPanelBytes =
+      kScaleBlock / kStepDepth<Isa> / Decoder::kSteps * kPanelVectors * kVectorBytes;
+  constexpr int kPacedPasses = 8;  // Fewer would each request too much at once.
+  const int passes = rows.count / kPassRows;
+  const bool is_narrow = panel.columns <= kLanes;
+  const bool is_paced = kPacesRequests<Isa> && passes >= kPacedPasses && !is_narrow;
+  Prefetcher idle;
+  Multiplier<Isa, Decoder, kDecodes ? kFirstPass : kOnlyPass, kFirstRows>::run(
+      {panel, rows, totals, is_paced ? idle : prefetcher, pass.packs});
   pass.packs = operands_of<Isa, Decoder>(pass.packs);
   pass.first_row = kFirstRows;
-  if (panel.columns <= kLanes) return run_later_passes<Isa, kNarrowPass>(pass);
-  run_later_passes<Isa, kLaterPass>(pass);
+  if (is_narrow) return run_later_passes<Isa, kNarrowPass>(pass, 0);
+  run_later_passes<Isa, kLaterPass>(pass, is_paced ? kPanelBytes / (passes - 1) : 0);
 }
 
 }  // namespace

@@ -58,13 +58,11 @@ MEGAMOE_OUTLINE void pack_columns(const uint8_t* start, int64_t stride, int byte
   }
 }
 
-// A byte for each of a panel's columns, from two depths of 4-bit codes. Those fill half a vector.
-MEGAMOE_INLINE Bytes join_nibbles(Words first, Words second) {
-  const Words even_columns = (first & 0x0F0F) | (second << 4 & 0xF0F0);
-  const Words odd_columns = (first >> 4 & 0x0F0F) | (second & 0xF0F0);
-  Bytes columns[2];
-  interleave<uint8_t>(Bytes(even_columns), Bytes(odd_columns), columns);
-  return columns[0];
+// A byte for each of a panel's columns, from its 4-bit codes at one depth. Those fill half a
+// vector, and the other half may lie in a cache line that nobody has requested.
+MEGAMOE_INLINE Words spread_nibbles(const uint8_t* codes) {
+  const Words pairs = __builtin_convertvector((load<Vector<uint8_t, 2 * kLanes>>(codes)), Words);
+  return (pairs | pairs << 4) & 0x0F0F;
 }
 
 // Gives each of a panel's columns an element of `kJoined` bits, from as many depths as fill it.
@@ -74,7 +72,7 @@ MEGAMOE_INLINE void join_depths(const uint8_t* codes, int64_t stride, Bytes* joi
   if constexpr (kJoined == kBits) {
     for (int i = 0; i < kVectors; ++i) joined[i] = load<Bytes>(codes + i * kVectorBytes);
   } else if constexpr (kJoined == 8) {
-    joined[0] = join_nibbles(load<Words>(codes), load<Words>(codes + stride));
+    joined[0] = Bytes(spread_nibbles(codes) | spread_nibbles(codes + stride) << 4);
   } else {
     using Half = std::conditional_t<kJoined == 32, uint16_t, uint8_t>;
     Bytes low[kVectors / 2], high[kVectors / 2];

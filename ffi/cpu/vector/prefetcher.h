@@ -24,6 +24,8 @@ namespace {
 // loop, and with narrow vectors a turn is short.
 constexpr int kStreams = kPieces;
 
+constexpr int kForReading = 0, kIntoL2 = 2, kIntoL1 = 3;  // As `__builtin_prefetch` has them.
+
 // It advances through `kStreams` equal parts of the window at once.
 inline Prefetcher prefetcher_of(const Window& window) {
   const int64_t runs = ceil_div(window.runs, kStreams);
@@ -42,7 +44,7 @@ class Cursor {
       : owner_(owner), address_(owner.address), stream_stride_(owner.stream_stride) {}
   MEGAMOE_INLINE ~Cursor() { owner_.address = address_; }
 
-  template <int kBytes>
+  template <int kBytes, int kLevel = kIntoL2>
   MEGAMOE_INLINE void advance() {
     if (address_ >= owner_.run_end) [[unlikely]] {
       if (owner_.runs_left == 0) return;
@@ -51,15 +53,13 @@ class Cursor {
     for (int offset = 0; offset < kBytes / kStreams; offset += kCacheLine) {
       for (int stream = 0; stream < kStreams; ++stream) {
         const uintptr_t address = address_ + stream * stream_stride_ + offset;
-        __builtin_prefetch(reinterpret_cast<const void*>(address), kForReading, kIntoL2);
+        __builtin_prefetch(reinterpret_cast<const void*>(address), kForReading, kLevel);
       }
     }
     address_ += kBytes / kStreams;
   }
 
  private:
-  static constexpr int kForReading = 0, kIntoL2 = 2;
-
   MEGAMOE_INLINE void start_next_run() {
     address_ = owner_.next_run / kCacheLine * kCacheLine;
     owner_.run_end = round_up(owner_.next_run + owner_.run_bytes, kCacheLine);
@@ -81,10 +81,11 @@ MEGAMOE_INLINE void request_share(std::span<const uint8_t>& bytes, size_t parts)
 }
 
 // Outside any other loop.
+template <int kLevel = kIntoL2>
 MEGAMOE_INLINE void request(Prefetcher& prefetcher, int bytes) {
   constexpr int kBytesAtOnce = kStreams * kCacheLine;
   Cursor cursor(prefetcher);
-  for (int done = 0; done < bytes; done += kBytesAtOnce) cursor.advance<kBytesAtOnce>();
+  for (int done = 0; done < bytes; done += kBytesAtOnce) cursor.advance<kBytesAtOnce, kLevel>();
 }
 
 }  // namespace
