@@ -51,26 +51,26 @@ def lora(seconds: float) -> Iterator[Section]:
         row = _beside_forward(forward, "LoRA step", train, 2 * seconds)
         rows.append({"Frozen experts": name, **row})
     yield Section(f"LoRA step of rank {RANK}, T = {TOKENS}", rows=rows)
-    yield _tuned_forward(floats.quantize("int4"), seconds)
+    int4 = floats.quantize("int4")
+    rows = [row for dtype in ("float32", "bfloat16") for row in _tuned(int4, dtype, seconds)]
+    yield Section(f"Forward pass over int4, with adapters of rank {RANK}", rows=rows)
 
 
-def _tuned_forward(experts: mm.Experts, seconds: float) -> Section:
-    """The adapters are rotated with their experts, so neither is found in a cache."""
-    copies = random_layer.copies((experts, _adapters()))
-    # The two take different copies in each round.
-    plain_copies = [
-        (each, None) for each, _ in copies[len(copies) // 2 :] + copies[: len(copies) // 2]
-    ]
-    layer = jax.jit(
-        lambda x, ids, weights, pair: mm.mega_moe(x, ids, weights, pair[0], lora=pair[1])
-    )
-    rows = []
+def _tuned(experts: mm.Experts, dtype: str, seconds: float) -> Iterator[dict[str, str]]:
+    """The adapters are rotated with their experts, so that neither is found in a cache."""
+    tuned = random_layer.copies((experts, jax.tree.map(lambda w: w.astype(dtype), _adapters())))
+    half = len(tuned) // 2  # So the two sides take different copies in each round.
+    plain = [(each, None) for each, _ in tuned[half:] + tuned[:half]]
     for num_tokens in (1, TOKENS):
         batches = random_layer.batches(GRANITE, num_tokens)
-        plain, tuned = (random_layer.step(layer, batches, each) for each in (plain_copies, copies))
-        row = _beside_forward(plain, "With adapters", tuned, seconds)
-        rows.append({"Work": f"T = {num_tokens}", **row})
-    return Section(f"Forward pass over int4, with float32 adapters of rank {RANK}", rows=rows)
+        forward, other = (random_layer.step(_layer, batches, each) for each in (plain, tuned))
+        row = _beside_forward(forward, "With adapters", other, seconds)
+        yield {"Work": f"{dtype} adapters, T = {num_tokens}", **row}
+
+
+@jax.jit
+def _layer(x: Any, ids: Any, weights: Any, pair: tuple[mm.Experts, mm.LoRA | None]) -> jax.Array:
+    return mm.mega_moe(x, ids, weights, pair[0], lora=pair[1])
 
 
 def _beside_forward(forward: Step, name: str, other: Step, seconds: float) -> dict[str, str]:
