@@ -90,6 +90,7 @@ Kept read_kept(Call& call, const std::string& prefix, const MoeProblem& problem,
     return call.result(prefix + name).as<void>(problem.backward_dtype, {capacity, intermediate});
   };
   return {.rows = call.operand(prefix + "rows").as<const int32_t>(Dtype::kS32, {num_tokens, slots}),
+          .count = call.operand(prefix + "count").as<const int32_t>(Dtype::kS32, {}),
           .gate = problem.activation.is_gated() ? result("gate") : nullptr,
           .up = result("up"),
           .capacity = capacity,

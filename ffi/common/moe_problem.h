@@ -31,7 +31,7 @@ struct Arithmetic {
   constexpr Dtype results() const { return is_wide_float(rows) ? rows : Dtype::kBf16; }
 };
 
-// Adds `adapter_scale * (rows @ a.T) @ b.T` to a projection, before its bias. The rows' values,
+// Adds `adapter_scale * (rows @ a.T) @ b.T` to a projection. The rows' values,
 // both factors and `rows @ a.T` are each rounded to `backward_dtype`. Sums are in float32.
 struct Adapter {
   const void* a;           // [matrices, rank, depth]
@@ -52,7 +52,8 @@ struct Kept {
   // [all ranks' tokens, slots of a token]: each slot's row. One outside the capacity is not kept,
   // nor is a slot that is skipped. Null if nothing is kept.
   const int32_t* rows;
-  void *gate, *up;  // [capacity, intermediate] of `backward_dtype`
+  const int32_t* count;  // One number. No slot names a row from it on, and those become zero.
+  void *gate, *up;       // [capacity, intermediate] of `backward_dtype`
   int capacity;
   int num_tokens;  // Of `rows`. A kernel checks it, with `require_kept_rows`.
 };
@@ -77,8 +78,8 @@ struct MoeProblem {
   MoeShape shape;
   Arithmetic arithmetic;
   const void* x;                // [tokens, hidden]
-  Dtype x_dtype;                // f16, bf16 or f32; with e4m3 rows, e4m3 too
-  const float* x_scales;        // [tokens, ceil(hidden / 128)], for e4m3 alone
+  Dtype x_dtype;                // f16, bf16 or f32; with 8-bit rows, their dtype too
+  const float* x_scales;        // [tokens, ceil(hidden / 128)], for 8 bits alone
   const int32_t* ids;           // [tokens, top_k]. An id that names no expert is skipped.
   const float* weights;         // [tokens, top_k]
   const uint8_t* use_shared;    // [tokens]: who passes through the shared experts. Null: everyone.

@@ -1,5 +1,6 @@
 // The expert layer: tokens are taken a chunk at a time, through four parallel loops.
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "cpu/ops.h"
@@ -285,6 +286,18 @@ class Chunk {
   std::vector<Batch> batches_;
 };
 
+void zero_unused_rows(const ExpertStack& stack, Dtype dtype, const Threads& threads) {
+  const Kept& kept = stack.kept;
+  if (!kept.rows) return;
+  const int64_t first = std::clamp(*kept.count, 0, kept.capacity);
+  const int64_t bytes = stack.intermediate * bytes_of(dtype);
+  for_each_row(threads, kept.capacity - first, stack.intermediate, [&](int idx) {
+    for (void* rows : {kept.gate, kept.up}) {
+      if (rows) std::memset(static_cast<uint8_t*>(rows) + (first + idx) * bytes, 0, bytes);
+    }
+  });
+}
+
 }  // namespace
 
 int64_t scratch_bytes(const MoeProblem& problem) {
@@ -301,6 +314,8 @@ int64_t scratch_bytes(const MoeProblem& problem) {
 }
 
 void run(const MoeProblem& problem, const Resources& resources) {
+  zero_unused_rows(problem.routed, problem.backward_dtype, resources.threads);
+  zero_unused_rows(problem.shared, problem.backward_dtype, resources.threads);
   split_evenly(problem.shape.num_tokens, max_chunk_tokens(problem), [&](int first, int count) {
     Chunk(problem, resources, first, count).run(resources.threads);
   });

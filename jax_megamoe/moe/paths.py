@@ -117,7 +117,11 @@ def _places(work: Work) -> list[Keep]:
         tokens = operands.tokens._replace(ids=ids_of_all_ranks(work))
         gathered = operands._replace(tokens=tokens, shared=None)
         (found[0],) = chunks_of(gathered, count_ranks(options.axes))
-    return [Keep(chunks.after(0).row_of_slot, chunks.capacity) for chunks in found]
+    return [
+        Keep(slots.row_of_slot, chunks.capacity, slots.group_sizes.sum(dtype=jnp.int32))
+        for chunks in found
+        for slots in [chunks.after(0)]
+    ]
 
 
 def _kept_among(results: dict[str, jax.Array]) -> Kept:

@@ -144,3 +144,16 @@ def test_the_value_of_a_vjp_can_be_differentiated_again():
 
     dx = jax.jit(jax.grad(lambda x: jax.vjp(loss, x)[0]))(case.x)
     assert_close(dx, jax.jit(jax.grad(loss))(case.x))
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "interpret"])
+def test_debug_nans_finds_none_in_kept_rows_that_no_slot_takes(implementation):
+    case = bf16_case()
+    case = case.but(ids=np.where(case.ids % 2, case.ids, -1))
+
+    def loss(x):
+        y = mm.mega_moe(x, *case.args[1:], implementation=implementation)
+        return y.astype(jnp.float32).sum()
+
+    with jax.debug_nans(True):
+        assert np.any(jax.grad(jax.jit(loss))(case.x))

@@ -43,9 +43,10 @@ def assert_same_results(case, actual, expected):
     assert_same_bits(actual["y"], expected["y"])
     for name in filter(lambda name: "kept" in name, expected):
         is_shared = name.startswith("shared")
-        rows, capacity = random_keep(case)[is_shared]
+        rows, capacity, count = random_keep(case)[is_shared]
         named = rows[(rows >= 0) & (rows < capacity) & (is_shared or case.ids >= 0)]
         assert_same_bits(actual[name][named], expected[name][named])
+        assert not actual[name][count:].any()
 
 
 @functools.cache
@@ -94,7 +95,7 @@ def test_one_adapter_of_any_floats(implementation, name, x_dtype, dtypes, ranks)
 
 
 @pytest.mark.parametrize("implementation", SM90)
-@pytest.mark.parametrize("is_gated", [True, False])
+@pytest.mark.parametrize("is_gated", [pytest.param(True, marks=pytest.mark.long), False])
 @pytest.mark.parametrize(("name", "variant"), EVERY_VARIANT)
 def test_variants_give_the_same_bits(implementation, name, variant, is_gated):
     case, expected = case_and_results(implementation, name, is_gated)
@@ -155,7 +156,8 @@ def test_ranks_keep_the_rows_of_all_their_peers(implementation, name, is_gated):
     # The ranks' arrays lie end to end. A slot is kept by its expert's rank, or by its own.
     def end_to_end(kept, rank):
         is_kept = (kept.rows >= 0) & (kept.rows < kept.capacity)
-        return Keep(np.where(is_kept, kept.rows + rank * kept.capacity, -1), 3 * kept.capacity)
+        rows = np.where(is_kept, kept.rows + rank * kept.capacity, -1)
+        return Keep(rows, 3 * kept.capacity, 2 * kept.capacity + kept.count)
 
     keep = [end_to_end(routed, case.ids), end_to_end(shared, np.arange(12)[:, None] // 4)]
     check_kept(case, implementation, keep, results)
@@ -202,6 +204,6 @@ def test_adapters_beside_a_stack_of_layers(implementation, has_layers):
 def test_refusals_give_their_reason(x_dtype, rank, rows, message):
     case = FORMS["fp8"].case(4, 64, 64, 2, dtype=x_dtype)
     case = case.with_lora(up=rank) if rank else case
-    keep = [Keep(np.zeros(rows, np.int32), 8)] if rows else []
+    keep = [Keep(np.zeros(rows, np.int32), 8, np.int32(8))] if rows else []
     with pytest.raises(Refused, match=message):
         moe_call("interpret", operands_of(case), options_of(case, "interpret"), keep=keep)

@@ -26,9 +26,13 @@ def random_keep(case):
     shapes = [case.ids.shape] + ([(len(case.ids), case.shared.num_experts)] if case.shared else [])
     orders = [np.random.default_rng(shape).permutation(np.prod(shape)) for shape in shapes]
     return [
-        Keep(np.int32(order.reshape(shape) - order.size // 8), order.size - order.size // 4)
+        _with_spare_rows(np.int32(order.reshape(shape) - order.size // 8), order.size * 3 // 4)
         for order, shape in zip(orders, shapes, strict=True)
     ]
+
+
+def _with_spare_rows(rows, count, spare=3):
+    return Keep(np.where(rows < count, rows, rows + spare), count + spare, np.int32(count))
 
 
 def run_keeping(case, implementation, keep):
@@ -40,6 +44,8 @@ def run_keeping(case, implementation, keep):
 
 def check_kept(case, implementation, keep, results):
     """Each row that a slot names holds that slot's gate and up, to within one rounding."""
+    for name in filter(lambda name: "kept" in name, results):
+        assert not results[name][keep[name.startswith("shared")].count :].any()
     rows = oracle.rows_of(case.x, case.experts, case.compute_dtype)
     layer = case.oracle(arithmetic=tolerance.of(implementation, rows).arithmetic)
     for is_shared, slots, inputs in layer.activation_inputs():

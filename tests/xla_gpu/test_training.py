@@ -32,7 +32,9 @@ def step_of(layer, argnums):
 def test_qwen3_on_one_gpu():
     shapes = *tokens(TOKENS, 2048), experts(**QWEN3_30B)
     program = h100.compile_for_one(step_of(mm.mega_moe, (0, 2, 3)), *shapes)
-    assert program.kernel_calls == 1 + 2 + 2 + 3  # The layer, gate and up again, and the gradients.
+    assert (
+        program.kernel_calls == 1 + 2 + 3
+    )  # The layer, then the rows' and the weights' gradients.
     assert not program.xlas_products and not program.host_waits
     # XLA writes nothing that has a row for each slot, so it neither gathers nor activates them.
     rows = 8 * TOKENS * QWEN3_30B["intermediate"]

@@ -27,6 +27,21 @@ DEVICE void zero_counters(const Buffers& buffers, Worker worker) {
   }
 }
 
+// Of the kept gate and up, in 16 bits. Nothing else touches these rows.
+DEVICE void zero_unused_rows(const ExpertStack& stack, Worker warp) {
+  const Kept& kept = stack.kept;
+  if (!kept.count) return;
+  const int64_t in_row = stack.intermediate * sizeof(uint16_t) / sizeof(hw::Bytes16);
+  const int count = hw::load_constant(kept.count);
+  const int64_t first =
+      (count < 0 ? 0 : count) * in_row + warp.idx * hw::kWarpSize + hw::lane_idx();
+#pragma unroll 1
+  for (int64_t idx = first; idx < kept.capacity * in_row; idx += warp.count * hw::kWarpSize) {
+    if (kept.gate) hw::store(static_cast<hw::Bytes16*>(kept.gate) + idx, hw::Bytes16{});
+    hw::store(static_cast<hw::Bytes16*>(kept.up) + idx, hw::Bytes16{});
+  }
+}
+
 // Returns the scale of block `idx` of all tokens, having divided by it. Quantised tokens have one.
 template <RowForm kForm>
 DEVICE float load_token_block(RowBlock& block, const MoeProblem& problem, int idx, int64_t element,

@@ -4,7 +4,7 @@
 //   math warpgroups   multiply tiles and run their epilogues; at the end they combine
 //   loader            takes tickets, waits for each tile's rows, and feeds the main loop
 //   announcer         tells other blocks of finished tiles, so that no math warp stalls on a fence
-//   dispatchers       pull rows into the pool, ahead of the tiles
+//   dispatchers       pull rows into the pool, ahead of the tiles; then zero the unused kept rows
 #pragma once
 
 #include "gpu/moe/activations.h"
@@ -152,6 +152,9 @@ class Kernel {
     dispatch_rows<kRowForm, Tiling::kClusterRows>(
         params_, num_first_rows(), end, kDispatchBatch, worker,
         [&](int row_tile) { wait_for_gate_up(row_tile); });
+#pragma unroll 1
+    for (int stack = kShared; stack <= kRouted; ++stack)
+      zero_unused_rows(params_.stack(stack), worker);
   }
 
   DEVICE void multiply_tiles() {
@@ -204,8 +207,7 @@ class Kernel {
     epilogue.scale_and_bias(totals[1], half_of<Recipe>(params_, tile, 1));
     if (const int lows = schedule().low_tiles(tile.stack, tile.kind)) {
       wait_for_count(lows_ready(params_, tile), lows * kClusterSize);
-      add_adapter<Recipe>(totals[0], params_, tile, half_of<Recipe>(params_, tile, 0), warp_);
-      add_adapter<Recipe>(totals[1], params_, tile, half_of<Recipe>(params_, tile, 1), warp_);
+      add_adapters<Recipe>(totals, params_, tile, warp_);
     }
     if (tile.kind == Tile::kDown) return epilogue.store_results(totals);
     if (tile.kind != Tile::kGateUp) hw::trap();

@@ -112,6 +112,8 @@ MoeProblem chunk_of(MoeProblem problem, int64_t first, int count) {
   if (problem.shared_weights) problem.shared_weights += first * shape.num_shared;
   if (problem.routed.kept.rows) problem.routed.kept.rows += first * shape.top_k;
   if (problem.shared.kept.rows) problem.shared.kept.rows += first * shape.num_shared;
+  // The first chunk zeroes the unused rows for all.
+  if (first > 0) problem.routed.kept.count = problem.shared.kept.count = nullptr;
   problem.shape.num_tokens = std::min<int64_t>(count, shape.num_tokens - first);
   return problem;
 }

@@ -50,13 +50,16 @@ DEVICE uint8_t* kept_part(const Layer& layer, const Tile& tile, const TileHalf& 
   return static_cast<uint8_t*>(rows) + element * sizeof(uint16_t);
 }
 
-// Calls body(std::integral_constant) with the backward pass's dtype, which has 16 bits.
+// Calls body(std::integral_constant) with the backward pass's dtype. `variants_for` has refused all
+// but these. A trap for others would lengthen the main loop.
 template <RowForm kForm, class Body>
 DEVICE void with_backward_dtype(const Layer& layer, Body&& body) {
-  if constexpr (kForm.scaled()) {
-    with_16_bit(layer.problem.backward_dtype, body);
-  } else {
+  if constexpr (!kForm.scaled()) {
     body(std::integral_constant<Dtype, kForm.dtype>{});
+  } else if (layer.problem.backward_dtype == Dtype::kBf16) {
+    body(std::integral_constant<Dtype, Dtype::kBf16>{});
+  } else {
+    body(std::integral_constant<Dtype, Dtype::kF16>{});
   }
 }
 

@@ -46,12 +46,14 @@ struct Tokens {
     });
     weights = random_scales(ids.size, 0.5);
     if (c.keeps) {
-      // In reverse, and the first slot has no row.
-      kept_rows = Array(kS32, ids.size, [&](size_t slot) { return ids.size - 1 - slot; });
-      const auto zeros = [&] {
-        return Array(c.backward(), (ids.size - 1) * c.intermediate, [](size_t) { return 0; });
+      // In reverse. The first two slots have no row, so the last row is unused.
+      kept_rows = Array(kS32, ids.size,
+                        [&](size_t slot) { return slot < 2 ? ids.size : ids.size - 1 - slot; });
+      const auto before = [&] {
+        return Array(c.backward(), (ids.size - 1) * c.intermediate,
+                     [&](size_t idx) { return idx / c.intermediate == ids.size - 2 ? NAN : 0; });
       };
-      kept_gate = zeros(), kept_up = zeros();
+      kept_gate = before(), kept_up = before();
     }
     if (c.num_shared == 0) return;
     use_shared = Array(kBool, c.num_tokens, [](size_t token) { return token % 5 != 1; });
@@ -96,7 +98,8 @@ class Layer {
         .backward_dtype = c_.backward(),
         .adapter_scale = kAdapterScale};
     if (c_.keeps) {
-      problem.routed.kept = {tokens.kept_rows.ints(), tokens.kept_gate.data, tokens.kept_up.data,
+      problem.routed.kept = {tokens.kept_rows.ints(),  device_int(tokens.ids.size - 2),
+                             tokens.kept_gate.data,    tokens.kept_up.data,
                              int(tokens.ids.size) - 1, c_.num_tokens};
     }
     variant_.require_scales(problem);
@@ -137,11 +140,11 @@ class Layer {
     return want;
   }
 
-  // `project` is RandomExperts::gate or up. Rows that no slot names stay zero.
+  // `project` is RandomExperts::gate or up. Rows that no slot names are zero.
   template <class Project>
   Doubles kept_reference(const Tokens& tokens, Project project) const {
     Doubles want(tokens.kept_up.size);
-    for (size_t slot = 1; slot < tokens.ids.size; ++slot) {
+    for (size_t slot = 2; slot < tokens.ids.size; ++slot) {
       const int id = tokens.ids[slot];
       if (id < 0 || id >= c_.num_experts) continue;
       std::ranges::copy((routed_[0].*project)(id, row_of(tokens, slot / c_.top_k)),
