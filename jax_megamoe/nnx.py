@@ -120,8 +120,10 @@ class _Layer(nnx.Module):
                 f"the layer lacks {missing}, which its options call for: make a new layer with "
                 "those options, and copy this one's state into it with nnx.update"
             )
-        arrays = {key: held[key][...] for key in self.config.specs()}
-        check_not_intercepted(arrays, errors.TraceContextError)
+        return {key: held[key][...] for key in self.config.specs()}
+
+    def _arrays_to_run(self) -> Arrays:
+        check_not_intercepted(arrays := self._arrays(), errors.TraceContextError)
         return arrays
 
 
@@ -283,7 +285,13 @@ class MoE(_Layer):
             topk_ids: `[..., top_k]`, a recorded `Routing.topk_ids`, to replay in place of a choice.
         """
         y, routing = apply_moe(
-            self.config, self._arrays(), x, token_ids, layer=layer, mask=mask, topk_ids=topk_ids
+            self.config,
+            self._arrays_to_run(),
+            x,
+            token_ids,
+            layer=layer,
+            mask=mask,
+            topk_ids=topk_ids,
         )
         return (y, routing) if return_routing else y
 
@@ -322,7 +330,7 @@ class RowParallelLinear(_Layer):
 
     def __call__(self, x: Array, *, residual: Array | None = None) -> Array:
         """`[..., in_features]` to `[..., out_features]`, plus a `residual` of that shape."""
-        return apply_linear(self.config, self._arrays(), x, residual)
+        return apply_linear(self.config, self._arrays_to_run(), x, residual)
 
 
 def _check_no_params(config: LayerConfig) -> None:
