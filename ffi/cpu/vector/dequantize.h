@@ -37,9 +37,12 @@ class GridByDepth {
                    uint32_t* codes) {
     const int shift = std::countr_zero(unsigned(matrix.group));
     const int64_t stride = matrix.column_blocks();
-    for (int depth = 0; depth < area.depth; ++depth) {
-      const int64_t index = ((area.first_depth + depth) >> shift) * stride + block_idx;
-      const uint8_t* code = static_cast<const uint8_t*>(grid) + (index * kBits >> 3);
+    int64_t index = (area.first_depth >> shift) * stride + block_idx;
+    // A block of the depth shares one, or else each depth has its own.
+    const int64_t step = matrix.group > 1 ? 0 : stride;
+    MEGAMOE_UNROLL for (int depth = 0; depth < area.depth; ++depth, index += step) {
+      const uint8_t* code =
+          static_cast<const uint8_t*>(grid) + (kBits == 4 ? index >> 1 : index * (kBits / 8));
       if constexpr (kBits == 4) codes[depth] = *code >> (index & 1) * 4 & 0xF;
       if constexpr (kBits == 8) codes[depth] = *code;
       if constexpr (kBits == 16) codes[depth] = load<uint16_t>(code);

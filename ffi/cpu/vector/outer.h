@@ -133,8 +133,19 @@ class OuterProduct {
                                 steps, lhs);
       const Strip strip(lhs, steps);
       for (int column = 0; column < tile_.columns; column += kPanelColumns) {
+        if (row + rows < tile_.rows)
+          request_strip(tile_.first_row + row + rows, first_row, depth, column);
         multiply(strip, rhs + column / kPanelColumns * steps, row, rows, column);
       }
+    }
+  }
+
+  // The part of lhs's next strip that goes with one strip of rhs.
+  void request_strip(int channel, int first_row, int depth, int column) const {
+    const int end = std::min(depth * (column + kPanelColumns) / tile_.columns, depth);
+    for (int row = depth * column / tile_.columns; row < end; ++row) {
+      prefetch(address_in(problem_.lhs, first_row + row, channel), 0,
+               kPanelColumns * bytes_of(kDtype));
     }
   }
 
