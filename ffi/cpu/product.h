@@ -7,6 +7,7 @@
 
 namespace megamoe::cpu {
 
+struct Area;
 struct Prefetcher;
 struct Product;
 
@@ -79,8 +80,13 @@ struct Panel {
   int span;     // The depth over which neither the weights' nor the rows' scale changes.
 };
 
+// How a panel's codes are packed, and what then makes them the codes that a product takes.
+struct Preparation {
+  bool split_packs;
+  void* (*dequantize)(const Weights&, const Area&, void* packs) = nullptr;
+};
+
 struct Product {
-  Dtype codes;
   int row_block_bytes;
   // Whether each 16 bytes of a panel hold the first halves of four packs, and then the second
   // halves.
@@ -93,6 +99,8 @@ struct Product {
   // Adds to the totals. Also advances the prefetcher by the bytes of the panel's codes, or with
   // fewer than `busy_rows` by half of them.
   void (*multiply)(const Panel&, const ChosenRows&, Totals, Prefetcher&);
+  // For other codes, whose scales cannot be applied to sums. Only if its own are bf16 or f32.
+  Preparation (*dequantizing)(Dtype codes);
   // For a unit of the processor that a thread must set up before it multiplies, and then release.
   void (*acquire)() = nullptr;
   void (*release)() = nullptr;

@@ -103,13 +103,14 @@ void multiply_by_size(const Panel& ragged, const ChosenRows& rows, Totals totals
 
 template <Dtype kCodes>
 constexpr Product kProduct<Amx, kCodes> = {
-    .codes = kCodes,
+
     .row_block_bytes = sizeof(RowBlock<Bf16>),
     .split_packs = ToBf16<kCodes>::kSplitPacks,
     .busy_rows = 3 * amx::kRows + 1,
     .takes_bf16_in_order = kTakesBf16InOrder<Amx, ToBf16<kCodes>>,
     .store_block = store_block<Amx, ToBf16<kCodes>>,
     .multiply = multiply_by_size<ToBf16<kCodes>>,
+    .dequantizing = dequantizing<kCodes>,
     .acquire = amx::acquire,
     .release = amx::release};
 

@@ -59,11 +59,17 @@ class GridByDepth {
   alignas(Floats) float values_[kPanelColumns / kNvfp4Group][kScaleBlock];
 };
 
+constexpr uint16_t pair_source(int index) { return index % 2 * kLanes + index / 2; }
+
 // Rounds both at once. A NaN must have zeros in its low half, as all here do.
 MEGAMOE_INLINE Words as_bf16_pairs(Floats even, Floats odd) {
+#ifdef __AVX512BF16__
+  return Words(shuffle<uint16_t, pair_source>(to_bf16(even, odd)));
+#else
   const Words kept = Words(Bits(even) >> 16 | (Bits(odd) & 0xFFFF0000));
   const Words dropped = Words((Bits(even) & 0xFFFF) | Bits(odd) << 16);
   return (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+#endif
 }
 
 // Turns an area's packs, in place, into packs of scaled bf16 or f32, and returns where those start.
@@ -102,19 +108,11 @@ void* dequantize(const Weights& matrix, const Area& area, void* packs) {
   return values;
 }
 
-// How a panel's codes are packed, and what then makes them the codes that a product takes.
-struct Preparation {
-  bool split_packs;
-  void* (*dequantize)(const Weights&, const Area&, void* packs) = nullptr;
-};
-
-Preparation preparation_for(const Weights& matrix, const Product& product) {
-  if (scales_apply_to_sums(matrix)) return {product.split_packs};
-  return CodeDtypes::choose(matrix.dtype, [&]<Dtype kCodes>() -> Preparation {
-    if constexpr (!is_wide_float(kCodes)) {
-      return Dtypes<Dtype::kBf16, Dtype::kF32>::choose(product.codes, []<Dtype kValues>() {
-        return Preparation{ToF32<kCodes>::kSplitPacks, dequantize<ToF32<kCodes>, kValues>};
-      });
+template <Dtype kValues>
+Preparation dequantizing(Dtype codes) {
+  return CodeDtypes::choose(codes, []<Dtype kCodes>() -> Preparation {
+    if constexpr (!is_wide_float(kCodes) && (kValues == Dtype::kBf16 || kValues == Dtype::kF32)) {
+      return {ToF32<kCodes>::kSplitPacks, dequantize<ToF32<kCodes>, kValues>};
     }
     no_case_for("scales beside", name_of(kCodes));
   });

@@ -202,13 +202,14 @@ void run_later_passes(Pass& pass, int requested_bytes) {
   constexpr int kRows = kKind == kNarrowPass ? kNarrowPassRows : kPassRows;
   const ChosenRows& rows = pass.rows;
   for (; pass.first_row < rows.count; pass.first_row += kRows) {
+    // Before the rows, since a processor may drop the last of many requests.
+    request<kIntoL1>(pass.prefetcher, requested_bytes);
     const int next = pass.first_row + kRows;
     for (int row = next; row < std::min(next + kRows, rows.count); ++row) {
       const auto& block =
           rows.all.at<typename Isa::Operand>(pass.panel.block_idx, rows.indices[row]);
       prefetch(&block, 0, sizeof(block));
     }
-    request<kIntoL1>(pass.prefetcher, requested_bytes);
     run_pass<Isa, Unchanged, kKind, kRows>(pass, rows.count - pass.first_row);
   }
 }

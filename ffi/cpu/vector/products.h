@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/instruction_sets.h"
+#include "cpu/vector/dequantize.h"
 #include "cpu/vector/multiply.h"
 
 namespace megamoe::cpu {
@@ -67,13 +68,13 @@ constexpr bool kTakesBf16InOrder =
     sizeof(typename Isa::Operand) == 2 && !Decoder::kStrided && Decoder::kUnit == 1;
 
 template <class Isa, Dtype kCodes>
-constexpr Product kProduct = {.codes = kCodes,
-                              .row_block_bytes = sizeof(RowBlock<typename Isa::Operand>),
+constexpr Product kProduct = {.row_block_bytes = sizeof(RowBlock<typename Isa::Operand>),
                               .split_packs = DecoderOf<Isa, kCodes>::kSplitPacks,
                               .busy_rows = kBusyRows<DecoderOf<Isa, kCodes>>,
                               .takes_bf16_in_order = kTakesBf16InOrder<Isa, DecoderOf<Isa, kCodes>>,
                               .store_block = store_block<Isa, DecoderOf<Isa, kCodes>>,
-                              .multiply = multiply<Isa, DecoderOf<Isa, kCodes>>};
+                              .multiply = multiply<Isa, DecoderOf<Isa, kCodes>>,
+                              .dequantizing = dequantizing<kCodes>};
 
 // Null unless the operands of `Isa` hold both exactly.
 template <class Isa>

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "cpu/tiles.h"
-#include "cpu/vector/dequantize.h"
 #include "cpu/vector/grids.h"
 
 namespace megamoe::cpu {
@@ -91,7 +90,8 @@ void add_product(const ChosenRows& rows, const Submatrix& weights, const Upcomin
                  const TileTotals& totals) {
   const Product& product = *rows.all.product;
   const Weights& matrix = weights.matrix;
-  const Preparation preparation = preparation_for(matrix, product);
+  const Preparation preparation = scales_apply_to_sums(matrix) ? Preparation{product.split_packs}
+                                                               : product.dequantizing(matrix.dtype);
   const auto dequantize = preparation.dequantize;
   // None is left to apply to the sums of dequantised weights.
   PanelGrid scales(matrix, dequantize ? nullptr : matrix.scales, matrix.scale_dtype);
