@@ -143,3 +143,11 @@ def test_the_activations_gradient_is_that_of_jax(activation, instruction_set):
     actual = through(Operands(dy, down, sizes, activated=activated))
     for found, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=2e-6 * np.abs(wanted).max())
+
+
+def test_without_a_limit_up_has_a_slope_of_one_everywhere():
+    dy, down, sizes = np.ones((1, 8), F32), np.ones((1, 8, 4), F32), np.int32([1])
+    inputs = np.ones((1, 4), F32), F32([[0, np.inf, -np.inf, np.nan]])
+    activated = Activated(inputs, np.ones(1, F32), mm.SwiGLU(), np.dtype(F32), False)
+    _, dup = through(Operands(dy, down, sizes, activated=activated)).inputs
+    np.testing.assert_allclose(dup, np.full((1, 4), 8 / (1 + np.exp(-1))), rtol=1e-6)

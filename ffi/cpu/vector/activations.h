@@ -62,6 +62,7 @@ MEGAMOE_INLINE Curve soft_clip(Bundle x, float limit) {
 
 // At either end JAX gives it a slope of a half.
 MEGAMOE_INLINE Curve clamped(Bundle x, float least, float most) {
+  if (most == INFINITY) return identity(x);  // No limit was given.
   const auto slope = [=](Floats x) {
     const Floats margin = x - least < most - x ? x - least : most - x;
     return margin > 0 ? splat(1) : margin == 0 ? splat(0.5) : Floats{};
