@@ -16,7 +16,7 @@ BARS = {
     "MXFP4 layer, 16 tokens, over kt-kernel": ("Kernel beside kt-kernel", "mxfp4 by bf16, T = 16"),
     "Granite in 8 bits, over llama.cpp": ("Decoding beside llama.cpp", "int8 beside Q8_0"),
     "Granite in 4 bits, over llama.cpp": ("Decoding beside llama.cpp", "int4 beside Q4_0"),
-    "Training step on AVX2, over transformers": ("Training", "T = 512"),
+    "Training step in bf16, over transformers": ("Training", "T = 512"),
 }
 """The section and the row of each."""
 
