@@ -46,11 +46,15 @@ def _publish(module: griffe.Module) -> None:
 
 
 def _complete(cls: griffe.Class) -> None:
-    """Adds the methods that are assigned, and a constructor that is made from inherited fields."""
+    """Adds methods that are assigned or lie in a private base, and an inherited constructor."""
     live = pkgutil.resolve_name(cls.path)
     for name, value in vars(live).items():
         if inspect.isfunction(value) and name in cls.members and cls.members[name].is_attribute:
             cls.set_member(name, _function(name, value))
+    for base in (base for base in live.__bases__ if base.__name__ == "_Layer"):
+        for name, value in vars(base).items():
+            if inspect.isfunction(value) and name[0] != "_" and name not in cls.members:
+                cls.set_member(name, _function(name, value))
     if "__init__" not in cls.members:
         cls.set_member("__init__", _function("__init__", live))
 

@@ -1,5 +1,6 @@
 """All that is public. As a script, it prints the signatures that public_api.txt pins."""
 
+import collections
 import importlib
 import inspect
 import re
@@ -18,10 +19,16 @@ def public_objects():
         for export in module.__all__:
             name, value = f"{prefix}.{export}".lstrip("."), getattr(module, export)
             yield module, name, value
-            for member, field in vars(value).items() if inspect.isclass(value) else ():
+            for member, field in _members(value).items() if inspect.isclass(value) else ():
                 is_method = inspect.isfunction(field) or isinstance(field, classmethod)
                 if is_method and (member == "__call__" or member[0] != "_") and field.__doc__:
                     yield module, f"{name}.{member}", getattr(value, member)
+
+
+def _members(cls):
+    """With those that the flax layers share in a private base."""
+    shared = [vars(base) for base in cls.__bases__ if base.__name__ == "_Layer"]
+    return collections.ChainMap(vars(cls), *shared)
 
 
 def signatures():

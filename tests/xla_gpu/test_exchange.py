@@ -10,6 +10,7 @@ from jax import P, ShapeDtypeStruct
 from support import h100
 
 import jax_megamoe as mm
+from jax_megamoe.runtime import kernel_call
 
 GIB, TOKENS, HIDDEN, BOTH = 1 << 30, 4096, 7168, ("host", "ep")
 
@@ -59,15 +60,34 @@ def test_the_all_gather_grows_with_the_ranks(hosts, is_step):
     assert received == pytest.approx(passes * (8 * hosts - 1) * TOKENS * HIDDEN * 2 / GIB, rel=0.01)
 
 
-def in_flight_across_the_kernels(is_step, max_tokens):
-    mesh = h100.hosts_of_eight(4).abstract_mesh
+def in_flight_across_the_kernels(hosts, max_tokens, **how):
+    mesh = h100.hosts_of_eight(hosts).abstract_mesh
     workspace = mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=max_tokens, hidden=HIDDEN, top_k=8)
-    options = {"exchange": ("all_to_all", "all_gather"), "workspace": workspace}
-    program = compiled(4, is_step, **options)
+    program = compiled(hosts, **how, exchange=("all_to_all", "all_gather"), workspace=workspace)
     assert "all-to-all" in program.collectives
     return [step.in_flight for step in program.kernels if "_moe_cuda" in step.instruction.rest]
 
 
-@pytest.mark.parametrize("is_step", [False, True])
-def test_no_collective_is_in_flight_while_the_kernel_waits_within_its_host(is_step):
-    assert in_flight_across_the_kernels(is_step, TOKENS) == [()]
+def beside_collectives(y, x):
+    scattered = jax.lax.psum_scatter(x, "host", tiled=True)
+    return y, jax.lax.pmean(x, "ep"), jax.lax.all_gather(x, "ep"), scattered
+
+
+def test_no_collective_is_in_flight_while_the_kernel_waits_within_its_host(monkeypatch):
+    one_launch = {
+        "hosts": 2,
+        "max_tokens": 2 * TOKENS,
+        "is_step": False,
+        "after": beside_collectives,
+    }
+    assert in_flight_across_the_kernels(**one_launch) == [()]
+
+    monkeypatch.setattr(kernel_call, "_apart_from_collectives", lambda call, axes: call)
+    assert in_flight_across_the_kernels(**one_launch) != [()], "this no longer shows the fault"
+
+
+@pytest.mark.parametrize(
+    "how", [{"is_step": False, "after": beside_collectives}, {"is_step": True}]
+)
+def test_nor_with_further_rounds_and_several_launches_in_each(how):
+    assert in_flight_across_the_kernels(8, TOKENS, **how) == [(), ()]
