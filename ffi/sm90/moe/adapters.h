@@ -118,58 +118,51 @@ DEVICE void load_second_factor(float (&pairs)[kCount][2], const Tile& tile, cons
   });
 }
 
-// Adds 8 ranks. A warp's values are 16 lines of the half, which are rows or, where the tile is
-// transposed, columns. Columns past the edge stay zero.
+// For a math warp, once the low rows are ready. Its values are 16 lines of the half, which are rows
+// or, where the tile is transposed, columns. Columns past the edge stay zero.
 template <class Recipe, int kValues>
-DEVICE void add_ranks(float (&values)[kValues], const Layer& layer, const Tile& tile,
-                      const TileHalf& half, int rank, int warp) {
+DEVICE void add_adapter(float (&values)[kValues], const Layer& layer, const Tile& tile,
+                        int half_idx, int warp) {
   constexpr bool kTransposed = Recipe::kRowForm.permuted;
   constexpr int kPairs = kValues / 4;
   const ExpertStack& stack = layer.problem.routed;
+  const TileHalf half = half_of<Recipe>(layer, tile, half_idx);
   const int first_line = hw::from_here_on(warp) * kWarpRows;
   const int first_rank = &half.weights == &stack.up ? stack.gate.adapter.rank : 0;
-  if (rank >= half.weights.adapter.rank || !has_column(half, kTransposed ? first_line : 0)) return;
-  uint32_t lows[kTransposed ? kPairs : 2];
-  float b[kTransposed ? 2 : kPairs][2];
-  load_lows(lows, layer, tile, kTransposed ? 0 : first_line, first_rank + rank);
-  load_second_factor(b, tile, half, kTransposed ? first_line : 0, rank);
-  with_backward_dtype<Recipe::kRowForm>(layer, [&](auto type) {
-    constexpr Dtype kType = decltype(type)::value;
-    const auto rounded = [&](int idx) { return pack<kType>(b[idx][0], b[idx][1]); };
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      if (!kTransposed && !has_column(half, 8 * pair)) break;
-      float product[4] = {};
-      if constexpr (kTransposed) {
-        hw::warp_mma<kType>(product, {rounded(0), rounded(1)}, lows[pair]);
-      } else {
-        hw::warp_mma<kType>(product, lows, rounded(pair));
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float& value = values[value_idx(pair, 0) + i];
-        value = fmaf(layer.problem.adapter_scale, product[i], value);
-      }
-    }
-  });
-}
-
-// For a math warp, once the low rows are ready.
-template <class Recipe>
-DEVICE void add_adapters(typename Recipe::Totals& totals, const Layer& layer, const Tile& tile,
-                         int warp) {
-  const int ranks[2] = {half_of<Recipe>(layer, tile, 0).weights.adapter.rank,
-                        half_of<Recipe>(layer, tile, 1).weights.adapter.rank};
+  if (!has_column(half, kTransposed ? first_line : 0)) return;
 #pragma unroll 1
-  for (int rank = 0; rank < ranks[0] || rank < ranks[1]; rank += kRankMultiple) {
-    // Or what follows from these would be kept through the loop, in too many uniform registers.
-    Tile anew = tile;
-    anew.stack = hw::from_here_on(tile.stack),
-    anew.first_column = hw::from_here_on(tile.first_column);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      add_ranks<Recipe>(totals[half], layer, anew, half_of<Recipe>(layer, anew, half), rank, warp);
+  for (int rank = 0; rank < half.weights.adapter.rank; rank += kRankMultiple) {
+    // With many columns, addresses that were kept would cost the main loop its uniform registers.
+    Tile copy = tile;
+    if constexpr (!kTransposed) {
+      copy.stack = hw::from_here_on(tile.stack);
+      copy.first_column = hw::from_here_on(tile.first_column);
     }
+    const Tile& anew = kTransposed ? tile : copy;
+    const TileHalf own = kTransposed ? half : half_of<Recipe>(layer, anew, half_idx);
+    uint32_t lows[kTransposed ? kPairs : 2];
+    float b[kTransposed ? 2 : kPairs][2];
+    load_lows(lows, layer, anew, kTransposed ? 0 : hw::from_here_on(first_line), first_rank + rank);
+    load_second_factor(b, anew, own, kTransposed ? first_line : 0, rank);
+    with_backward_dtype<Recipe::kRowForm>(layer, [&](auto type) {
+      constexpr Dtype kType = decltype(type)::value;
+      const auto rounded = [&](int idx) { return pack<kType>(b[idx][0], b[idx][1]); };
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        if (!kTransposed && !has_column(own, 8 * pair)) break;
+        float product[4] = {};
+        if constexpr (kTransposed) {
+          hw::warp_mma<kType>(product, {rounded(0), rounded(1)}, lows[pair]);
+        } else {
+          hw::warp_mma<kType>(product, lows, rounded(pair));
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float& value = values[value_idx(pair, 0) + i];
+          value = fmaf(layer.problem.adapter_scale, product[i], value);
+        }
+      }
+    });
   }
 }
 

@@ -207,7 +207,8 @@ class Kernel {
     epilogue.scale_and_bias(totals[1], half_of<Recipe>(params_, tile, 1));
     if (const int lows = schedule().low_tiles(tile.stack, tile.kind)) {
       wait_for_count(lows_ready(params_, tile), lows * kClusterSize);
-      add_adapters<Recipe>(totals, params_, tile, warp_);
+      add_adapter<Recipe>(totals[0], params_, tile, 0, warp_);
+      add_adapter<Recipe>(totals[1], params_, tile, 1, warp_);
     }
     if (tile.kind == Tile::kDown) return epilogue.store_results(totals);
     if (tile.kind != Tile::kGateUp) hw::trap();

@@ -40,8 +40,9 @@ class LowTile {
   // rounds share a loop: with two, ptxas gives the main loop no uniform registers.
   DEVICE void multiply() {
     const Team math = {kMathBarrier, Recipe::kMathThreads};
-    const int depth = FirstFactor::at(layer_, tile_, 0).depth;
-    const unsigned rounds = ceil_div(depth, kTeamWarps * kScaleBlock);
+    const FirstFactor factors[2] = {FirstFactor::at(layer_, tile_, first_rank(0)),
+                                    FirstFactor::at(layer_, tile_, first_rank(has_ranks(1)))};
+    const unsigned rounds = ceil_div(factors[0].depth, kTeamWarps * kScaleBlock);
     const unsigned turns = ceil_div(tile_.rows, kTeams * kTurnRows);
     const int team = kTeams > 1 ? warp_ / kTeamWarps : 0, member = warp_ % kTeamWarps;
     Sums sums[kGroups] = {};
@@ -50,7 +51,8 @@ class LowTile {
     for (unsigned idx = 0; idx < turns * rounds; ++idx) {
       const int first_row = (idx / rounds * kTeams + team) * kTurnRows;
       const int first = (idx % rounds * kTeamWarps + member) * kScaleBlock;
-      if (first_row < tile_.rows && first < depth) add_block(sums, first_row, first, depth);
+      if (first_row < tile_.rows && first < factors[0].depth)
+        add_block(sums, factors, first_row, first);
       if (idx % rounds < rounds - 1) continue;
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) staging_[warp_][i][own_lane()] = sums[i], sums[i] = {};
@@ -68,9 +70,9 @@ class LowTile {
 
   // The factors and the first group are all on their way before any is used. The other groups wait
   // for the registers that rounding the factors frees.
-  DEVICE void add_block(Sums (&sums)[kGroups], int first_row, int first, int depth) const {
-    const FirstFactor factors[2] = {FirstFactor::at(layer_, tile_, first_rank(0)),
-                                    FirstFactor::at(layer_, tile_, first_rank(has_ranks(1)))};
+  DEVICE void add_block(Sums (&sums)[kGroups], const FirstFactor (&factors)[2], int first_row,
+                        int first) const {
+    const int depth = factors[0].depth;
     Row rows[kGroups] = {load_group(first_row, first, depth)};
     const RowBlock blocks[2] = {load_factor(factors[0], first), load_factor(factors[1], first)};
     with_backward_dtype<kForm>(layer_, [&](auto type) {
