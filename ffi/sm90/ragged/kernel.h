@@ -8,7 +8,7 @@ namespace megamoe::ragged {
 
 template <class Tiling>
 class Kernel {
-  using Pipeline = typename Loader<Tiling>::Pipeline;
+  using Pipeline = megamoe::Pipeline<Tiling, ScaleSource<Tiling>, GroupTables>;
   using Totals = typename Tiling::Totals;
   friend Pipeline;
 
