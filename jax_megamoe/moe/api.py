@@ -61,8 +61,8 @@ def mega_moe(
         topk_weights: `[..., K]`.
         experts: This rank's experts, float or quantised.
         activation: `SwiGLU`, `GeGLU` or `SiTU`, which the kernels fuse; or any function of
-            `(gate, up)`, which sees one row at a time. Without a gate, `ReLU2` or a function
-            of `up`.
+            `(gate, up)`, which sees one row at a time. Without a gate, `ReLU2`, which they
+            fuse too, or a function of `up`.
         shared: Experts that every token passes through, the same on every rank.
         compute_dtype: What tokens and intermediates are rounded to. By default it is e4m3 for
             "fp8" experts, x's dtype for other quantised ones, and x's promoted with the weights'

@@ -25,12 +25,12 @@ class Keep(NamedTuple):
         rows: int32, the row of each slot, or a value outside the capacity for none. It is `[T, K]`
             for routed experts, with the tokens of all ranks of a workspace in their order, and
             `[T, shared experts]` for shared ones.
-        count: int32 `[]`. No slot may name a row from this one on, and those rows become zero.
+        used: int32 `[]`. No slot may name a row from this one on, and those rows become zero.
     """
 
     rows: jax.Array
     capacity: int
-    count: jax.Array
+    used: jax.Array
 
 
 def moe_call(
@@ -79,7 +79,7 @@ def moe_call(
             if pair := getattr(operands.lora, name):
                 inputs[f"{name}.lora_a"], inputs[f"{name}.lora_b"] = pair
     for (prefix, experts), kept in zip(stacks.items(), keep, strict=True) if keep else ():
-        inputs |= {f"{prefix}kept.rows": kept.rows, f"{prefix}kept.count": kept.count}
+        inputs |= {f"{prefix}kept.rows": kept.rows, f"{prefix}kept.count": kept.used}
         array = jax.ShapeDtypeStruct((kept.capacity, experts.intermediate), backward_dtype)
         *inward, _ = matrices_of(experts)
         results |= {f"{prefix}kept.{name}": array for name in inward}

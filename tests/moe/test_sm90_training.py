@@ -157,7 +157,7 @@ def test_ranks_keep_the_rows_of_all_their_peers(implementation, name, is_gated):
     def end_to_end(kept, rank):
         is_kept = (kept.rows >= 0) & (kept.rows < kept.capacity)
         rows = np.where(is_kept, kept.rows + rank * kept.capacity, -1)
-        return Keep(rows, 3 * kept.capacity, 2 * kept.capacity + kept.count)
+        return Keep(rows, 3 * kept.capacity, 2 * kept.capacity + kept.used)
 
     keep = [end_to_end(routed, case.ids), end_to_end(shared, np.arange(12)[:, None] // 4)]
     check_kept(case, implementation, keep, results)
