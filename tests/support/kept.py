@@ -45,7 +45,7 @@ def run_keeping(case, implementation, keep):
 def check_kept(case, implementation, keep, results):
     """Each row that a slot names holds that slot's gate and up, to within one rounding."""
     for name in filter(lambda name: "kept" in name, results):
-        assert not results[name][keep[name.startswith("shared")].count :].any()
+        assert not results[name][keep[name.startswith("shared")].used :].any()
     rows = oracle.rows_of(case.x, case.experts, case.compute_dtype)
     layer = case.oracle(arithmetic=tolerance.of(implementation, rows).arithmetic)
     for is_shared, slots, inputs in layer.activation_inputs():
