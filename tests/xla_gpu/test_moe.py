@@ -203,7 +203,7 @@ def in_flight_across_the_layer(program):
     return [step.in_flight for step in program.kernels if "_moe_cuda" in step.instruction.rest]
 
 
-@pytest.mark.parametrize("wrap", [beside_a_mean, scan_beside_a_gather, under_grad])
+@pytest.mark.parametrize("wrap", [beside_a_mean, scan_beside_a_gather])
 def test_no_collective_is_in_flight_across_the_peer_kernel(wrap, monkeypatch):
     program = compile_with_peers(wrap)
     assert program.collectives
@@ -212,6 +212,12 @@ def test_no_collective_is_in_flight_across_the_peer_kernel(wrap, monkeypatch):
     monkeypatch.setattr(kernel_call, "_apart_from_collectives", lambda call, axes: call)
     unguarded = in_flight_across_the_layer(compile_with_peers(wrap))
     assert unguarded != [()], "this program no longer shows the fault"
+
+
+def test_nor_is_one_of_the_backward_pass():
+    """Those come after the kernel in any case, since they are tied to what it keeps."""
+    program = compile_with_peers(under_grad)
+    assert program.collectives and in_flight_across_the_layer(program) == [()]
 
 
 @pytest.mark.parametrize(
