@@ -28,8 +28,6 @@ SURVIVORS = {
         "In PTX's model the last block's release passes on every block's stores. This scope has "
         "each block flush its own stores to peers, rather than lean on that."
     ),
-    "moe::Kernel::multiply_tiles: hw::wait(shared_.head_start_taken[queue.idx], queue.filled())"
-    " dropped": "It orders nothing. It only holds a warpgroup back, for speed.",
     "matmul::Kernel::announce_tiles: hw::sync_warp() dropped": (
         "It orders nothing. It keeps 31 lanes from polling for a verdict that lane 0 of the same "
         "warp has yet to write."

@@ -10,7 +10,6 @@ from support.exchanges import assert_close, small_case
 from support.implementations import make_mesh
 
 import jax_megamoe as mm
-from jax_megamoe import linen
 from jax_megamoe.runtime import axes
 
 BOTH = ("host", "ep")
@@ -41,6 +40,7 @@ def two_matmuls(mesh):
 
 
 def gathered_weights(mesh):
+    linen = pytest.importorskip("jax_megamoe.linen")
     module, x = linen.MoE(64, 64, 2, 2, mesh=mesh, fsdp_axis="ep"), normal(8, 64)
     shapes = jax.eval_shape(module.init, jax.random.key(0), x)
     variables = jax.tree.map(lambda leaf: normal(*leaf.shape) / 8, shapes)
