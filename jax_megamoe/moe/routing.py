@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_megamoe.quant.constant import constant
 from jax_megamoe.runtime.arguments import INT32_MAX, as_array, saturated
-from jax_megamoe.runtime.repeatable import in_float32, ordered_sum, rounded, scaled
+from jax_megamoe.runtime.repeatable import exp, in_float32, ordered_sum, rounded, scaled, softplus
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
@@ -29,14 +29,14 @@ ONE_CHOICE = (
 def _log_sqrt_softplus(logits: Array) -> Array:
     # Below -20 softplus(z) is exp(z) in f32, and further down it underflows to log(0).
     tiny = logits < -20
-    return 0.5 * jnp.where(tiny, logits, jnp.log(jax.nn.softplus(jnp.where(tiny, 0, logits))))
+    return 0.5 * jnp.where(tiny, logits, jnp.log(softplus(jnp.where(tiny, 0, logits))))
 
 
 # Scores are handled as logarithms: ratios and gradients then survive scores that underflow.
 # Those of "softmax" are yet to be divided by their sum over all experts.
 LOG_SCORES: dict[str, Callable[[Array], Array]] = {
     "softmax": lambda logits: logits,
-    "sigmoid": jax.nn.log_sigmoid,
+    "sigmoid": lambda logits: -softplus(-logits),
     "sqrt_softplus": _log_sqrt_softplus,
 }
 
@@ -181,21 +181,17 @@ def check_score(score: str) -> None:
         raise ValueError(f"score must be one of {', '.join(map(repr, LOG_SCORES))}; got {score!r}")
 
 
-def _exp(logs: Array) -> Array:
-    return rounded(jnp.exp(rounded(logs)))
-
-
 def _shares(logs: Array, among: Array) -> Array:
     """`exp(logs) / sum(exp(among))`, along the last axis."""
     # The barrier keeps XLA:GPU from giving the exps, in some programs, to another code generator.
     largest = lax.optimization_barrier(lax.stop_gradient(among).max(axis=-1, keepdims=True))
     # XLA would choose, by the shapes, whether to divide or to multiply by the reciprocal.
-    return scaled(_exp(logs - largest), 1 / ordered_sum(_exp(among - largest)))
+    return scaled(exp(logs - largest), 1 / ordered_sum(exp(among - largest)))
 
 
 def _scores(logs: Array, logits: Array, score: Score) -> Array:
     """From the `LOG_SCORES` of some of these logits."""
-    return _shares(logs, logits) if score == "softmax" else _exp(logs)
+    return _shares(logs, logits) if score == "softmax" else exp(logs)
 
 
 @partial(jax.jit, static_argnums=range(2, 8), inline=True)

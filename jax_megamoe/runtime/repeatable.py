@@ -1,12 +1,12 @@
 """Arithmetic whose bits do not depend on the program around it.
 
 XLA decides four things by an array's shape and by what it fuses: the order of a sum, whether a
-product is rounded before it is added, whether a cast to 16 bits rounds at all, and whether a
-function such as exp goes, with a reduction beside it, to a library that has its own. These
-functions leave it no choice. For the last, put `rounded` on both sides of the function.
+product is rounded before it is added, whether a cast to 16 bits rounds at all, and which of
+its several versions of exp or tanh it takes. These functions leave it no choice.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from jax_megamoe.runtime.bits import as_bits
 
 _TERMS_AT_ONCE = 8  # With 16, XLA:CPU would store the terms before it added them.
+_MOST_OF_LN2 = 355 / 512  # So short that its product with any exponent is exact.
 
 
 @jax.custom_jvp
@@ -45,6 +46,58 @@ def in_float32(x: ArrayLike) -> Array:
 def scaled(x: Array, factor: ArrayLike) -> Array:
     """`x * factor` in float32, rounded once. A factor with fewer axes lacks the leading ones."""
     return rounded(in_float32(x) * lax.broadcast_to_rank(in_float32(factor), x.ndim))
+
+
+@jax.custom_jvp
+def exp(x: Array) -> Array:
+    """In float32, as a power of two times the Taylor series of what is left."""
+    x = jnp.clip(in_float32(x), -110, 110)  # Beyond these, the result is 0 or infinite.
+    power = jnp.round(scaled(x, 1 / math.log(2)))
+    left = rounded(x - scaled(power, _MOST_OF_LN2)) - scaled(power, math.log(2) - _MOST_OF_LN2)
+    result = _polynomial(left, [1 / math.factorial(order) for order in range(8)])
+    whole = power.astype(jnp.int32)
+    for half in (whole >> 1, whole - (whole >> 1)):  # Each half is an exponent of float32.
+        result = scaled(result, lax.bitcast_convert_type((half + 127) << 23, jnp.float32))
+    return result
+
+
+exp.defjvps(lambda dx, result, x: dx * result)
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    return rounded(jnp.maximum(x, 0) + rounded(jnp.log1p(exp(-jnp.abs(x)))))
+
+
+softplus.defjvps(lambda dx, result, x: dx * jax.nn.sigmoid(x))
+
+
+@jax.custom_jvp
+def sigmoid(x: Array) -> Array:
+    return rounded(1 / rounded(1 + exp(-x)))
+
+
+sigmoid.defjvps(lambda dx, result, x: dx * result * (1 - result))
+
+
+@jax.custom_jvp
+def tanh(x: Array) -> Array:
+    """Near 0 it is its series, since the difference would cancel."""
+    series = scaled(x, _polynomial(scaled(x, x), [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]))
+    small = exp(-2 * jnp.abs(x))
+    ratio = scaled(1 - small, 1 / rounded(1 + small))
+    return jnp.where(jnp.abs(x) < 0.25, series, jnp.copysign(ratio, x))
+
+
+tanh.defjvps(lambda dx, result, x: dx * (1 - result * result))
+
+
+def _polynomial(x: Array, coefficients: list[float]) -> Array:
+    """The constant term comes first."""
+    result = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = scaled(result, x) + coefficient
+    return result
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

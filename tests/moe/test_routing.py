@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_megamoe as mm
 from jax_megamoe.moe.routing import sparsemixer
+from jax_megamoe.runtime import repeatable
 
 SCORES = {
     "softmax": lambda z: np.exp(z - np.logaddexp.reduce(z)),
@@ -306,3 +307,26 @@ def test_statistics_name_the_bad_argument():
         mm.expert_counts(normal(2, 2), 8)
     with pytest.raises(ValueError, match=r"topk_ids has shape \(3, 2\)"):
         mm.load_balancing_loss(normal(2, 8), np.zeros((3, 2), int))
+
+
+def test_the_routers_own_exp_is_as_good_as_float32():
+    x = np.linspace(-87, 88, 20001, dtype=np.float32)
+    np.testing.assert_allclose(jax.jit(repeatable.exp)(x), np.exp(x.astype(float)), rtol=2**-22)
+    edges = repeatable.exp(np.float32([0, -np.inf, -1e30, -104, 89, np.inf, np.nan]))
+    np.testing.assert_array_equal(edges, [1, 0, 0, 0, np.inf, np.inf, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("tanh", np.tanh),
+        ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("softplus", lambda x: np.logaddexp(x, 0)),
+    ],
+)
+def test_and_so_are_the_functions_that_it_makes_of_that(name, exact):
+    x = np.float32(np.sinh(np.linspace(-5, 5, 4001)))
+    y, slope = jax.jit(lambda x: jax.jvp(getattr(repeatable, name), (x,), (1 + 0 * x,)))(x)
+    x = x.astype(float)
+    np.testing.assert_allclose(y, exact(x), rtol=2**-20)
+    np.testing.assert_allclose(slope, (exact(x + 1e-5) - exact(x - 1e-5)) / 2e-5, atol=1e-6)

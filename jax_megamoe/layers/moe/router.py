@@ -14,7 +14,7 @@ from jax_megamoe.layers.moe.projections import projected
 from jax_megamoe.layers.state import Arrays, Initializer, Weight
 from jax_megamoe.moe import routing
 from jax_megamoe.runtime.arguments import as_array, saturated
-from jax_megamoe.runtime.repeatable import in_float32, ordered_sum, rounded, scaled
+from jax_megamoe.runtime.repeatable import in_float32, ordered_sum, rounded, scaled, tanh
 
 
 class Tokens(NamedTuple):
@@ -143,7 +143,7 @@ class Router(Norms):
         if self.logit_scale != 1:
             all_logits = scaled(all_logits, self.logit_scale)
         if cap := self.logit_cap:
-            all_logits = scaled(jnp.tanh(scaled(all_logits, 1 / cap)), cap)
+            all_logits = scaled(tanh(scaled(all_logits, 1 / cap)), cap)
         logits = all_logits[..., : self.num_choices]
         ids, weights = self._choose(arrays, logits, tokens)
         if self.num_joint:

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +11,7 @@ from jax_megamoe.layers.moe.part import Rank
 from jax_megamoe.layers.moe.router import Router, every_id
 from jax_megamoe.layers.state import Arrays, Weight
 from jax_megamoe.moe.activations import Activation
-from jax_megamoe.runtime.repeatable import scaled
+from jax_megamoe.runtime.repeatable import scaled, sigmoid
 
 
 @frozen
@@ -65,7 +64,7 @@ class SharedExperts(AnyExperts, Router):
         """Their weights `[..., num_shared]`, or None if all are 1."""
         weights = joint_weights if self.num_joint else None
         if self.shared_weighting == "sigmoid":
-            weights = jax.nn.sigmoid(self.logits(arrays, "shared_router", x))
+            weights = sigmoid(self.logits(arrays, "shared_router", x))
         if self.shared_intermediate and self.shared_scale != 1:
             return scaled(self._or_ones(weights, x), self.shared_scale)
         return weights
