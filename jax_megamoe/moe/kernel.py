@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jax_megamoe.moe.activations import FUSED, activation_attributes
 from jax_megamoe.moe.experts import BIASES, MATRICES, Experts, matrices_of
@@ -46,7 +45,7 @@ def moe_call(
 
     `keep` has an entry for the routed experts, and one for the shared ones if there are any. The
     results "kept.gate", "kept.up", "shared.kept.gate" and "shared.kept.up" are then
-    `[capacity, I]`, with biases and adapters, and before any clamp. A row below `count` that no
+    `[capacity, I]`, with biases and adapters, and before any clamp. A row below `used` that no
     slot names holds anything.
     """
     if type(options.activation) not in FUSED:
@@ -70,9 +69,8 @@ def moe_call(
         "spread": options.spread,  # No handler reads it, but the best variant depends on it.
         "timeline_events": timeline_events,
     }
-    backward_dtype = np.dtype(options.backward_dtype)
     if keep or operands.lora:
-        attributes["backward_dtype"] = backward_dtype.name
+        attributes["backward_dtype"] = options.backward_dtype.name
     if operands.lora:
         attributes["adapter_scale"] = operands.lora.scale
         for name in MATRICES:
@@ -80,7 +78,7 @@ def moe_call(
                 inputs[f"{name}.lora_a"], inputs[f"{name}.lora_b"] = pair
     for (prefix, experts), kept in zip(stacks.items(), keep, strict=True) if keep else ():
         inputs |= {f"{prefix}kept.rows": kept.rows, f"{prefix}kept.count": kept.used}
-        array = jax.ShapeDtypeStruct((kept.capacity, experts.intermediate), backward_dtype)
+        array = jax.ShapeDtypeStruct((kept.capacity, experts.intermediate), options.backward_dtype)
         *inward, _ = matrices_of(experts)
         results |= {f"{prefix}kept.{name}": array for name in inward}
     peers = options.workspace, options.axes

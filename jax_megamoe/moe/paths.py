@@ -118,7 +118,7 @@ def _places(work: Work) -> list[Keep]:
         gathered = operands._replace(tokens=tokens, shared=None)
         (found[0],) = chunks_of(gathered, count_ranks(options.axes))
     return [
-        Keep(slots.row_of_slot, chunks.capacity, slots.group_sizes.sum(dtype=jnp.int32))
+        Keep(slots.row_of_slot, chunks.capacity, slots.num_used)
         for chunks in found
         for slots in [chunks.after(0)]
     ]

@@ -30,6 +30,10 @@ class Slots:
         self._row_of_slot = jnp.where(used, rows.reshape(used.shape), 0)
 
     @property
+    def num_used(self) -> jax.Array:
+        return self.group_sizes.sum(dtype=jnp.int32)
+
+    @property
     def group_starts(self) -> jax.Array:
         return self.group_sizes.cumsum(dtype=jnp.int32) - self.group_sizes
 

@@ -136,7 +136,7 @@ def _through_down(
     gradients, dfunction = through_activation(
         rows_gradient([down], [dresults], _F32),
         dataclasses.replace(activated, activation=with_arrays),
-        down.slots.group_sizes.sum(dtype=jnp.int32),
+        down.slots.num_used,
     )
     return gradients, dfunction.args[0]
 

@@ -38,7 +38,7 @@ class Chunks:
 
         def take_turn(done: Any, is_first: bool) -> tuple[jax.Array, Sums]:
             slots = self.after(done)
-            return done + slots.group_sizes.sum(dtype=jnp.int32), run(slots, is_first)
+            return done + slots.num_used, run(slots, is_first)
 
         return in_turns(take_turn, self._so_far[-1]) if self.may_overflow else take_turn(0, True)[1]
 
