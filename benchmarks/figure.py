@@ -1,4 +1,4 @@
-"""Draws the README's figure from the tables in docs/performance.md."""
+"""Draws the README's figure from the tables in docs/reference/performance.md."""
 
 import pathlib
 import re

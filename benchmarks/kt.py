@@ -78,7 +78,7 @@ def _extension_and_pool() -> tuple[Any, Any]:
     try:
         from kt_kernel import kt_kernel_ext
     except ImportError as error:
-        raise Missing(f"{error}; docs/performance.md says how to install it") from error
+        raise Missing(f"{error}; docs/reference/performance.md says how to install it") from error
     config = kt_kernel_ext.WorkerPoolConfig()
     config.subpool_count, config.subpool_numa_map, config.subpool_thread_count = 1, [0], [1]
     return kt_kernel_ext, kt_kernel_ext.CPUInfer(config)

@@ -3,7 +3,7 @@
     python examples/many_hosts.py                         # Four processes here pose as four hosts.
     srun python examples/many_hosts.py --join --hosts 4   # A cluster, with a task for each GPU.
 
-docs/processes.md says how to start it without a scheduler.
+docs/guides/processes.md says how to start it without a scheduler.
 """
 
 import argparse

@@ -59,7 +59,7 @@ class _Layer(nn.Module):
 class MoE(_Layer, _options_of(MoEConfig)):  # type: ignore[misc]
     """A mixture-of-experts block: router, routed experts and shared experts.
 
-    It takes the arguments of `jax_megamoe.nnx.MoE` but `rngs`. docs/layers.md lists them.
+    It takes the arguments of `jax_megamoe.nnx.MoE` but `rngs`. docs/guides/layers.md lists them.
 
     Example:
         >>> block, x = MoE(128, 256, 8, 2, quantize=True), jnp.ones((3, 5, 128))

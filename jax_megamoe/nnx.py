@@ -137,7 +137,7 @@ class MoE(_Layer):
         top_k: experts per token.
         rngs: draws the parameters.
         **options: those of `MoEConfig`, such as `quantize`, `mesh`, `axis_name`, `workspace` and
-            `implementation`. docs/layers.md lists them.
+            `implementation`. docs/guides/layers.md lists them.
 
     Example:
         >>> block = MoE(128, 256, 8, 2, quantize=True, rngs=nnx.Rngs(0))
@@ -305,7 +305,7 @@ class RowParallelLinear(_Layer):
         rngs: draws the parameters.
         kernel_metadata, bias_metadata: as in `nnx.Linear`.
         **options: those of `LinearConfig`, such as `use_bias`, `scatter_axis`, `quantize`, `mesh`,
-            `axis_name`, `workspace` and `implementation`. docs/layers.md lists them.
+            `axis_name`, `workspace` and `implementation`. docs/guides/layers.md lists them.
 
     Example:
         >>> layer = RowParallelLinear(512, 128, mesh=mesh, axis_name="tp", rngs=nnx.Rngs(0))

@@ -1,4 +1,4 @@
-// The ops of the CPU kernel, and what they run on. docs/cpu.md explains their method.
+// The ops of the CPU kernel, and what they run on. docs/internals/cpu.md explains their method.
 #pragma once
 
 #include <cstdint>

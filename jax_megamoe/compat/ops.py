@@ -44,7 +44,7 @@ def npu_mm_all_reduce_base(
 ) -> jax.Array:
     """The sum over ranks of `x1 @ x2 + bias + x3`, with torch_npu's quantised modes.
 
-    As on Ascend, `bias` and `x3` count once for each rank. docs/torch_npu.md has every keyword.
+    As on Ascend, `bias` and `x3` count once for each rank. docs/guides/torch_npu.md has every keyword.
 
     Args:
         x1: `(m, k)` or `(b, s, k)`.
@@ -114,7 +114,7 @@ def npu_quant_mm_reduce_scatter(
 ) -> tuple[jax.Array, None]:
     """The sum over R ranks of `x1 @ x2 + bias`, of which rank r keeps the r-th run of m / R rows.
 
-    As on Ascend, `bias` counts once for each rank. docs/torch_npu.md has every keyword.
+    As on Ascend, `bias` counts once for each rank. docs/guides/torch_npu.md has every keyword.
 
     Args:
         x1: `(m, k)`.

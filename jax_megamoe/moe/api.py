@@ -67,7 +67,7 @@ def mega_moe(
         compute_dtype: What tokens and intermediates are rounded to. By default it is e4m3 for
             "fp8" experts, x's dtype for other quantised ones, and x's promoted with the weights'
             for float ones. Float experts are narrowed to it inside the call, so that gradients
-            reach them. docs/moe.md has the choices.
+            reach them. docs/guides/moe.md has the choices.
         layer: An index, which may be traced, into experts stacked as `[layers, E, ...]`. Nothing
             is copied, as it would be by slicing.
         axis_name: The mesh axis or axes of the caller's `shard_map` over which the experts are

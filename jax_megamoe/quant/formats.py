@@ -1,4 +1,4 @@
-"""`Format`: how a matrix is quantised. docs/layers.md fixes the names, as saved state has them."""
+"""`Format`: how a matrix is quantised. docs/guides/layers.md fixes the names, as saved state has them."""
 
 import functools
 import re

@@ -37,7 +37,7 @@ def test_a_token_does_not_depend_on_how_many_rows_share_its_expert(name, instruc
 
 
 def test_instruction_sets_agree_bit_for_bit(name):
-    """Except where they round differently, as docs/cpu.md lists."""
+    """Except where they round differently, as docs/internals/cpu.md lists."""
     case = case_in(name)
     rows = oracle.rows_of(case.x, case.experts, case.compute_dtype)
     sets = KERNEL.instruction_sets()

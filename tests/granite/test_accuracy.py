@@ -1,4 +1,4 @@
-"""The FP8 layer on real weights and hidden states. `-s` prints the rows of docs/accuracy.md."""
+"""The FP8 layer on real weights and hidden states. `-s` prints the rows of docs/reference/accuracy.md."""
 
 import functools
 

@@ -28,7 +28,7 @@ def test_each_option_is_declared_once_and_is_in_linen_and_the_manual(kind, modul
     declared = [name for part in kind.__mro__ for name in inspect.get_annotations(part)]
     assert sorted(declared) == sorted(names(kind))
     assert names(module) == [*names(kind), "parent", "name"]
-    manual = set(re.findall(r"\w+", (ROOT / "docs/layers.md").read_text()))
+    manual = set(re.findall(r"\w+", (ROOT / "docs/guides/layers.md").read_text()))
     assert set(declared) - manual <= {"origin"}
 
 

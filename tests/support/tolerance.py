@@ -1,4 +1,4 @@
-"""What each implementation may differ from the oracle by. docs/accuracy.md gives the reasons."""
+"""What each implementation may differ from the oracle by. docs/reference/accuracy.md gives the reasons."""
 
 from typing import NamedTuple
 

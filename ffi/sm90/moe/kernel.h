@@ -1,4 +1,4 @@
-// The whole expert layer in one persistent launch. docs/architecture.md draws it.
+// The whole expert layer in one persistent launch. docs/internals/architecture.md draws it.
 //
 // All warps publish the tokens and route the slots. Then they take their roles:
 //   math warpgroups   multiply tiles and run their epilogues; at the end they combine
