@@ -42,13 +42,15 @@ Tunings = dict[str, Tuning]
 def autotune(f: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, dict[str, Any]]:
     """Times each candidate variant of each of our Hopper calls in `f`, and keeps the fastest.
 
-    Programs that are compiled later use the choices, in any process. A variant changes speed, never
-    bits: one that changes the result of `f` is refused. With several processes, call it in all.
+    The choices are saved, and programs that are compiled later use them, in any process. It ends by
+    clearing JAX's caches, so that this process's programs do too. A candidate that changes the
+    result of `f` is refused. With several processes, call it in all of them.
 
     Args:
         f: A function that `jax.jit` takes. It is compiled once for each candidate, so pass one
             layer rather than a whole model.
-        *args, **kwargs: Its arguments, with routing like that of real use.
+        *args: Its arguments, with routing like that of real use.
+        **kwargs: Its keyword arguments.
 
     Returns:
         For each call, the fields of its choice that differ from the defaults.

@@ -17,12 +17,15 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Says how each of our calls in `f` would run, without compiling or running anything.
 
     That is its path, implementation and variant, its scratch, what it exchanges between ranks, and
-    why each faster choice declined. Calls that are alike in every way may be listed once.
+    why each faster choice declined. Identical calls may be listed once, and a backward pass is
+    listed as its grouped matmuls. The bytes of an exchange are those that a rank receives in the
+    forward pass: for even routing with a workspace, and for one round of an all-to-all.
 
     Args:
         f: A function that `jax.jit` takes.
-        *args, **kwargs: Its arguments. Any array may be a `jax.ShapeDtypeStruct`. If one is sharded
-            over an `AbstractMesh`, that stands for Hopper GPUs.
+        *args: Its arguments. Any array may be a `jax.ShapeDtypeStruct`. If one is sharded over an
+            `AbstractMesh`, the answer is for Hopper GPUs.
+        **kwargs: Its keyword arguments.
 
     Example:
         >>> print(mm.explain(mm.mega_moe, x, ids, weights, experts))

@@ -16,7 +16,7 @@ __all__ = ["disabled_checks", "load_kernels"]
 
 
 def disabled_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """For `jax.export.export`, which otherwise refuses every kernel that is not JAX's own."""
+    """The `disabled_checks` for `jax.export.export`, which otherwise refuses our kernels."""
     return [
         jax.export.DisabledSafetyCheck.custom_call(native.target(name, op))
         for name in load_kernels()
@@ -25,7 +25,7 @@ def disabled_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 def load_kernels() -> list[str]:
-    """Tells XLA of the kernels, as tracing a call would. Returns their implementations."""
+    """Registers our kernels with XLA, for an exported program. Returns their implementations."""
     return [name for name in NATIVE if native.why_unavailable(name) is None]
 
 

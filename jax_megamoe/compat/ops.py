@@ -44,12 +44,34 @@ def npu_mm_all_reduce_base(
 ) -> jax.Array:
     """The sum over ranks of `x1 @ x2 + bias + x3`, with torch_npu's quantised modes.
 
-    As on Ascend, `bias` and `x3` count once for each rank. docs/guides/torch_npu.md has every keyword.
+    As on Ascend, `bias` and `x3` count once for each rank. `reduce_op`, `comm_turn` and
+    `comm_quant_mode` take only their defaults.
 
     Args:
         x1: `(m, k)` or `(b, s, k)`.
         x2: `(k, n)`, or `(n, k)` with `transpose_x2`.
         axis_name: The mesh axis of the enclosing `shard_map`, in place of `hcom`.
+        bias: `(n,)`, int32 or float.
+        antiquant_scale: For a quantised `x2` beside a float `x1`: `(1,)`, `(n,)` or `(1, n)`, or
+            `(ceil(k / g), n)` with groups.
+        antiquant_offset: Shaped like `antiquant_scale`.
+        x3: Shaped like the result.
+        dequant_scale: The scales of `x2` when both operands are quantised. A 64-bit word with bit
+            46 set holds a float32, as from `npu_trans_quant_param`, and any other is an integer.
+        pertoken_scale: The scales of `x1`.
+        comm_quant_scale_1: c1, `(n,)` or `(1, n)`. Each rank then sends its partial result P as
+            int8, `q = round(P / c1)`, always by XLA's collectives.
+        comm_quant_scale_2: c2, likewise. The result is `round(sum(q) * c1 / c2) * c2`. Both
+            roundings saturate.
+        antiquant_group_size: g, or 0 for no groups.
+        group_sizes: `[128, 128, 128]` for blocks, or `[1, 1, 32]` for MX. `None` or a zero follows
+            from the scales' shapes, unless a short block comes after whole ones.
+        y_dtype: float16, bfloat16 or float32.
+        x1_dtype: What uint8 or int8 bytes hold: "hifloat8", an FP8 dtype, or "float4_e2m1fn_x2",
+            which is packed along the last axis with the low nibble first.
+        x2_dtype: As `x1_dtype`.
+        dequant_scale_dtype: float8_e8m0fnu, for scales that are passed as bytes.
+        pertoken_scale_dtype: As `dequant_scale_dtype`.
 
     Example:
         >>> y = jax.shard_map(
@@ -114,12 +136,18 @@ def npu_quant_mm_reduce_scatter(
 ) -> tuple[jax.Array, None]:
     """The sum over R ranks of `x1 @ x2 + bias`, of which rank r keeps the r-th run of m / R rows.
 
-    As on Ascend, `bias` counts once for each rank. docs/guides/torch_npu.md has every keyword.
+    As on Ascend, `bias` counts once for each rank. `reduce_op`, `quant_scale`, `block_size`,
+    `comm_turn` and `amax_output` take only their defaults. `group_sizes` and the dtypes are as in
+    `npu_mm_all_reduce_base`.
 
     Args:
         x1: `(m, k)`.
         x2: `(k, n)`, or `(n, k)` with `transpose_x2`.
         axis_name: The mesh axis of the enclosing `shard_map`, in place of `hcom`.
+        world_size: If given, it must be the size of that axis.
+        bias: `(n,)`, added after scaling.
+        x1_scale: The scales of a quantised `x1`.
+        x2_scale: The scales of a quantised `x2`.
 
     Returns:
         The `(m / R, n)` result, and None in place of torch_npu's placeholder for amax.

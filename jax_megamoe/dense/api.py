@@ -30,13 +30,15 @@ def matmul(
 
     Args:
         x: `[..., k]`, in float16, bfloat16 or float32, or a `QArray`.
-        w: `[k, n]`, likewise.
+        w: `[k, n]`, likewise. float16 beside bfloat16 is an error without `compute_dtype`.
         bias: `[n]`.
-        transpose_w: Whether `w` is `[n, k]`. Two 8-bit operands are fastest so.
+        transpose_w: Whether `w` is `[n, k]`. On Hopper, that saves two 8-bit operands a transpose.
         out_dtype: float16, bfloat16 or float32. By default x's, or bfloat16 for a `QArray`.
         implementation: "cuda", "cpu", "reference" or "interpret"; by default the fastest.
         compute_dtype: What x and a float w are rounded to inside the call, so that gradients reach
-            them: float16, bfloat16, float32 or float8_e4m3fn; or int8 beside a `QArray` w.
+            them: float16, bfloat16, float32 or float8_e4m3fn; or int8 beside a `QArray` w. In 8
+            bits, x gets scales in (1, 128) blocks and w in (128, 128) ones. A quantised w stays as
+            it is, and so does a quantised x of this dtype. The result's dtype does not change.
 
     Returns:
         `[..., n]`.
@@ -107,9 +109,9 @@ def matmul_reduce_scatter(
     implementation: str | None = None,
     compute_dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """As `matmul_all_reduce`, but rank r of R keeps only the r-th of R runs along `scatter_axis`.
+    """As `matmul_all_reduce`, but rank r of R keeps only the r-th of R slices of `scatter_axis`.
 
-    `residual` has the shape of that run.
+    `residual` has the shape of that slice.
 
     Example:
         >>> y = jax.shard_map(
@@ -137,8 +139,8 @@ def all_gather_matmul(
 ) -> jax.Array:
     """`matmul` of all ranks' `x`, concatenated along `gather_axis`, inside `shard_map`.
 
-    x travels in `compute_dtype`. A `QArray` travels quantised, and each rank's rows keep their
-    own scales.
+    x is rounded to `compute_dtype` before it is sent. A `QArray` is sent quantised, and each rank's
+    rows keep their own scales.
 
     Example:
         >>> y = jax.shard_map(

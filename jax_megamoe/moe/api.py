@@ -54,41 +54,49 @@ def mega_moe(
 ) -> jax.Array:
     """Sends each token through its experts, and sums their results by weight.
 
+    H is the hidden width, I the intermediate width, E the number of experts, and K the number that
+    each token chooses. A rank is one device along the mesh axes in `axis_name`.
+
     Args:
         x: `[..., H]` in bfloat16, float16 or float32, or an e4m3 `QArray` in (1, 128) blocks.
-        topk_ids: `[..., K]` global expert ids. One that names no expert is skipped, and a repeated
-            one counts each time. No token is ever dropped.
-        topk_weights: `[..., K]`.
+        topk_ids: `[..., K]`, numbered over the experts of all ranks. An id that names no expert is
+            skipped, and a repeated one counts each time. No token is ever dropped.
+        topk_weights: `[..., K]`, the weight of each chosen expert.
         experts: This rank's experts, float or quantised.
-        activation: `SwiGLU`, `GeGLU` or `SiTU`, which the kernels fuse; or any function of
-            `(gate, up)`, which sees one row at a time. Without a gate, `ReLU2`, which they
-            fuse too, or a function of `up`.
-        shared: Experts that every token passes through, the same on every rank.
-        compute_dtype: What tokens and intermediates are rounded to. By default it is e4m3 for
-            "fp8" experts, x's dtype for other quantised ones, and x's promoted with the weights'
-            for float ones. Float experts are narrowed to it inside the call, so that gradients
-            reach them. docs/guides/moe.md has the choices.
-        layer: An index, which may be traced, into experts stacked as `[layers, E, ...]`. Nothing
-            is copied, as it would be by slicing.
+        activation: `SwiGLU`, `GeGLU` or `SiTU`, or `ReLU2` for experts without a gate. The kernels
+            fuse these, but not their subclasses. Any other function of `(gate, up)`, or of `up`
+            alone, receives one float32 row at a time, as `[1, I]`.
+        shared: Experts that every token passes through, the same on every rank. Their I and their
+            format may differ from those of `experts`. In another format they get a call of their
+            own, which takes the reference if the named implementation refuses it.
+        compute_dtype: What tokens and intermediates are rounded to: bfloat16, float16, float32,
+            or an 8-bit dtype that suits the format. The default is e4m3 for "fp8" experts, x's
+            dtype for other quantised ones, and x's promoted with the weights' for float ones.
+            Float experts are narrowed to it inside the call, so that gradients reach them.
+        layer: An index into experts that are stacked as `[layers, E, ...]`. Unlike slicing, it
+            copies nothing. A traced index wraps if it is negative, and is then clamped. `shared`
+            may be stacked or not.
         axis_name: The mesh axis or axes of the caller's `shard_map` over which the experts are
-            sharded. Sharded tokens come back sharded, replicated ones replicated.
-        num_experts: The number of experts on all ranks. It is checked, and is needed where
+            sharded. Sharded tokens come back sharded, and replicated ones replicated.
+        num_experts: The number of experts on all ranks, which is checked. It is required where
             the experts differ between ranks without being sharded over `axis_name`.
-        workspace: Lets the kernel exchange rows with its peers itself, not by XLA's collectives.
-            One that was made for the last axes of `axis_name` takes the hop along those.
+        workspace: Lets the kernel itself exchange tokens between ranks, in place of XLA's
+            collectives. It may cover only the last axes of `axis_name`, such as those of one host.
         implementation: "cuda", "cpu", "xla", "reference" or "interpret". `None` takes the fastest
             that supports the call.
-        shared_weights: `[..., number of shared experts]`, in place of 1.
+        shared_weights: `[..., number of shared experts]`. By default each has a weight of 1.
         lora: Adapters on the routed experts, which are never merged.
         tensor_axis: The mesh axis or axes over which I is split, in the shared experts too.
             Tokens are the same along it, the result is summed over it, and `down_bias` counts once.
-        ragged_dot: A function like `lax.ragged_dot_general`, for the products. It implies "xla".
+        ragged_dot: A function like `lax.ragged_dot_general`, to compute the grouped matmuls. It
+            implies `implementation="xla"`.
         exchange: How tokens reach their experts' ranks: "all_gather", "all_to_all", or a tuple with
-            one of these for each axis of `axis_name`, the outermost first. `None` chooses by bytes.
-        placement: The expert in each place of all ranks, as `place_experts` plans it. `experts`
-            is then this rank's run of places, while the ids and `num_experts` stay the model's.
-            A token whose expert has no place is NaN. Without `num_experts`, only negative ids
-            count as naming no expert.
+            one of these for each axis of `axis_name`, the outermost first. `None` chooses by the
+            bytes that each would send.
+        placement: Which expert lies at each position over all ranks, as `place_experts` plans it.
+            `experts` then holds this rank's positions, while the ids and `num_experts` stay the
+            model's. A token whose expert has no position gets NaN. Without `num_experts`, only
+            negative ids count as naming no expert.
 
     Returns:
         An array of x's shape and dtype, or bfloat16 for a `QArray`.

@@ -13,7 +13,7 @@ from jax_megamoe.runtime.arguments import as_array, check_countable, saturated
 
 
 def expert_counts(topk_ids: ArrayLike, num_experts: int) -> Array:
-    """How many slots chose each expert: int32 `[num_experts]`.
+    """How many times each expert was chosen: int32 `[num_experts]`.
 
     Ids below 0 or at least `num_experts` are skipped, as in `mega_moe`. Inside `shard_map` this
     counts one rank's tokens; `psum` it for all ranks.
@@ -41,7 +41,7 @@ def load_balancing_loss(
 ) -> Array:
     """The auxiliary loss of Switch Transformers: 1 when load is even, and up to E when not.
 
-    It is `E * sum_e(share of slots that chose e * mean probability of e)`, where a token's
+    It is `E * sum_e(share of choices that name e * mean probability of e)`, where a token's
     probabilities are its scores divided by their sum. transformers' `load_balancing_loss_func`
     is `top_k` times this.
 

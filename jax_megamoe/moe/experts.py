@@ -16,15 +16,17 @@ LAYOUTS = ("out_in", "in_out")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Experts:
-    """The weights of E MLPs. A pytree.
+    """The weights of E MLPs, of hidden width H and intermediate width I. A pytree.
 
     The matrices are all float arrays, or all `QArray`s. Every field may lead with a further axis of
     layers, for `mega_moe(..., layer=)`.
 
     Attributes:
-        gate, up: `[E, I, H]`. With `gate=None`, an expert is `down(activation(up(x)))`.
+        gate: `[E, I, H]`. With `None`, an expert is `down(activation(up(x)))`.
+        up: `[E, I, H]`.
         down: `[E, H, I]`.
-        gate_bias, up_bias: `[E, I]`, optional.
+        gate_bias: `[E, I]`, optional.
+        up_bias: `[E, I]`, optional.
         down_bias: `[E, H]`, optional.
         layout: "out_in" is the above, as checkpoints have it. "in_out" is JAX's usual `[E, H, I]`
             for gate and up, and `[E, I, H]` for down.
@@ -50,13 +52,13 @@ class Experts:
     def quantize(self, format: str = "fp8") -> "Experts":
         """These experts in the layout "out_in", with matrices in `format`. Biases are kept.
 
-        They are constants, and differentiating the floats through this is an error. To train
-        those, pass them to `mega_moe` with `compute_dtype`.
+        The result is a constant, so differentiating through this method is an error. To train
+        float experts in a low precision, pass them to `mega_moe` with `compute_dtype`.
 
         Args:
             format: "fp8", "mxfp4", "int4", "int8", "mxfp8", "nvfp4", or one that is spelled out,
-                such as "int4_1x128_bf16". A matrix that is in it already is kept, and one that is
-                in another is rounded anew.
+                such as "int4_1x128_bf16". A matrix that already has this format is kept, and one
+                in another format is rounded again.
         """
         wanted = format_named(format)
 

@@ -20,8 +20,10 @@ class LoRA:
     """Adds `scale * (rows @ a.T) @ b.T` to projections of the routed experts, unmerged. A pytree.
 
     Attributes:
-        gate, up, down: Each `None` or `(a, b)`: `[E, r, in]` and `[E, out, r]`, whatever the
-            experts' layout. They may lead with the experts' axis of layers.
+        gate: `None` or the pair `(a, b)`, of shapes `[E, r, in]` and `[E, out, r]` whatever the
+            experts' layout. Both may lead with the experts' axis of layers.
+        up: As `gate`.
+        down: As `gate`.
         scale: A Python number, usually `alpha / r`.
 
     Example:

@@ -57,19 +57,21 @@ def route(
 ) -> tuple[Array, Array]:
     """Chooses each token's experts and their weights, in float32.
 
-    A token's ids and weights have the same bits in any batch, and under any transformation.
+    A token's ids and weights are the same, bit for bit, in any batch and under any transformation.
+    Weights and their gradients stay finite however small the scores are.
 
     Args:
         logits: `[..., E]`, the router's output.
         top_k: experts per token.
         score: how logits become scores: `"softmax"`, `"sigmoid"` or `"sqrt_softplus"`.
-        renormalize: divide the chosen scores by their sum, as is the default. With `top_k=1` that
-            makes the weight a constant, so there a gradient needs this to be given.
+        renormalize: whether to divide the chosen scores by their sum. It is on by default. With
+            `top_k=1` that makes every weight 1, so `grad` raises unless you pass `True` or `False`.
         scale: multiplies the weights last.
-        choice_bias: `[E]`, added for choosing only. It gets no gradient.
-        num_groups: the experts form this many equal runs of ids.
-        top_groups: choose within this many groups.
-        group_best: a group ranks by the sum of its best this many experts.
+        choice_bias: `[E]`, added when choosing the experts but not to their weights. It gets no
+            gradient.
+        num_groups: splits the experts into this many equal groups of consecutive ids.
+        top_groups: each token chooses only within its best `top_groups` groups.
+        group_best: a group is ranked by the sum of its best `group_best` experts.
         choose_by: what `choice_bias` is added to, and what groups are ranked by.
         topk_ids: `[..., top_k]`, a recorded choice to replay. These experts are used, in this
             order, with the weights that `logits` give them. An id that names no expert becomes

@@ -36,8 +36,9 @@ def quantize(
         x: A float array of any shape.
         qtype: float8_e4m3fn, float8_e5m2, float4_e2m1fn, int8, int4 or "hifloat8".
         block: The extent of one scale along the trailing axes, `None` for a whole axis.
-        scale_dtype: float32 or bfloat16; float8_e8m0fnu for powers of two, rounded up;
-            or float8_e4m3fn, under an outer scale for each matrix, as in NVFP4.
+        scale_dtype: float32 or bfloat16; float8_e4m3fn, under an outer scale for each matrix, as
+            in NVFP4; or float8_e8m0fnu, for the smallest power of two that does not clip. That is
+            the rule of NVIDIA and DeepSeek, whereas OCP's MX rule rounds down.
 
     Example:
         >>> quantize(jnp.ones((4, 320)), jnp.float8_e4m3fn, (1, 128)).scale.shape

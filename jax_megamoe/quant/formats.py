@@ -1,4 +1,4 @@
-"""`Format`: how a matrix is quantised. docs/guides/layers.md fixes the names, as saved state has them."""
+"""`Format`: how a matrix is quantised. Saved state holds these names, so they cannot change."""
 
 import functools
 import re

@@ -28,14 +28,14 @@ class QArray:
             labelled by `qtype`.
         scale: One float for each block, with the rank of `qvalue`. An axis of length 1
             broadcasts.
-        zero_point: Optional, laid out like `scale`.
+        zero_point: Optional integers or floats, laid out like `scale`.
         block: The extent of one scale along the trailing axes, `None` for a whole axis; axes
             not listed have extent 1. Needed unless each axis of `scale` is 1 or full length.
-        qtype: The type of the elements, where their dtype does not say: "hifloat8", or an
-            FP8 type for uint8 or int8 bytes.
+        qtype: The type of the elements, where their dtype does not say: "hifloat8" or an FP8 type
+            for uint8 or int8 bytes, or int4 for int8 values from -8 to 7.
         outer_scale: Multiplies the scales, as in NVFP4: float32, with length 1 along the axes of
             a matrix. The array then holds `block_scale` as it was given, and works out their
-            product, `scale`, wherever that is read.
+            product, `scale`, wherever that is read. It cannot be combined with `zero_point`.
 
     Example:
         >>> w = QArray(jnp.ones((256, 192), jnp.int8), jnp.ones((2, 2)), block=(128, 128))

@@ -37,21 +37,25 @@ def ragged_dot(
             `lax.ragged_dot`.
         rhs: `[G, k, n]`, likewise. A `QArray` is a constant.
         group_sizes: `[G]`. Groups follow each other from row 0, and need no padding. A negative
-            size counts as 0, and the groups end with the rows.
+            size counts as 0, and groups are cut off at row M.
         precision: As for `lax.dot`. Products of floats are exact, which meets every
-            `lax.Precision`. An algorithm may ask for the operands to be rounded first.
-        preferred_element_type: Of the result. By default the float operands' dtype, or bfloat16.
+            `lax.Precision` and every algorithm that stands in for float32. `BF16_BF16_F32` and
+            `F16_F16_F32` round the operands first. Other algorithms are left to `lax.ragged_dot`.
+        preferred_element_type: Of the result. By default it is the float operands' dtype, float32
+            if they differ, or bfloat16 if both operands are quantised.
         group_offset: `[1]` or a scalar: the group whose matrix is `rhs[0]`. `group_sizes` may then
-            list more groups than `rhs` holds, and the rows of the others are zero.
+            list more groups than `rhs` holds, and the rows of the others are zero. It costs a copy
+            of `lhs` and one of the result.
         out_sharding: Of the result, over Explicit axes. Operands that are sharded over such axes
             need it.
         reduction_order: `None` or "unordered", which are the orders that XLA takes too.
-        transpose_rhs: Whether `rhs` is `[G, n, k]`. The kernels take quantised weights so.
+        transpose_rhs: Whether `rhs` is `[G, n, k]`. Store quantised weights this way.
         implementation: "cuda", "cpu", "xla", "reference" or "interpret". `None` takes the fastest
             that supports the call.
 
     Returns:
-        `[M, n]`. Rows past the last group are zero, whatever `lhs` holds there.
+        `[M, n]`. Rows past the last group are zero, whatever `lhs` holds there. M must be below
+        2^31, counting `vmap` axes.
 
     Example:
         >>> rhs = jnp.stack([jnp.ones((8, 8)), 2 * jnp.ones((8, 8))])
