@@ -59,7 +59,9 @@ class _Layer(nn.Module):
 class MoE(_Layer, _options_of(MoEConfig)):  # type: ignore[misc]
     """A mixture-of-experts block: router, routed experts and shared experts.
 
-    It takes the arguments of `jax_megamoe.nnx.MoE` but `rngs`. docs/guides/layers.md lists them.
+    It takes the arguments and options of `jax_megamoe.nnx.MoE`, except `rngs`. Its `activation` may
+    not be a linen module. To train an activation's parameter, declare it in the parent module, and
+    pass `jax.tree_util.Partial(function, parameter)`.
 
     Example:
         >>> block, x = MoE(128, 256, 8, 2, quantize=True), jnp.ones((3, 5, 128))
@@ -153,7 +155,8 @@ class MoE(_Layer, _options_of(MoEConfig)):  # type: ignore[misc]
 class RowParallelLinear(_Layer, _options_of(LinearConfig)):  # type: ignore[misc]
     """`nn.Dense` with its input features split between ranks, fused with the sum over them.
 
-    It takes the arguments of `jax_megamoe.nnx.RowParallelLinear` but `rngs` and the metadata.
+    It takes the arguments and options of `jax_megamoe.nnx.RowParallelLinear`, except `rngs` and the
+    metadata.
 
     Example:
         >>> layer, x = RowParallelLinear(512, 128, mesh=mesh, axis_name="tp"), jnp.ones((3, 512))

@@ -130,14 +130,89 @@ class _Layer(nnx.Module):
 class MoE(_Layer):
     """A mixture-of-experts block: router, routed experts and shared experts.
 
+    Its options are keywords. They are listed here with their defaults, and `block.config` has their
+    values.
+
+    **Dtypes and formats**
+
+    - `dtype=None`: the dtype of the computation and the result. `None` promotes the input with the
+      float kernels, as flax does. With `quantize`, it is the input's dtype.
+    - `param_dtype=float32`: the dtype of the trainable parameters.
+    - `quantize=False`: keeps the kernels frozen in a format, such as `"fp8"`, `"mxfp4"`, `"int4"`
+      or `"int8"`. `True` is `"fp8"`. A tuple of `(kernel, format)` pairs quantises only those,
+      and must name all of an expert's kernels or none.
+    - `compute_dtype=None`: what the inputs of the products are rounded to, as in `mega_moe`. Float
+      kernels are rounded to it in each call, and stay trainable.
+    - `kernel_init=lecun_normal()`, `bias_init=zeros`: the initialisers. `kernel_init` sees one
+      matrix at a time, as `(in, out)`. The layer does not keep its initialisers.
+
+    **Devices**
+
+    - `mesh=None`: with a mesh, the layer shards its state and calls `shard_map` itself.
+    - `axis_name=None`: the axis or axes that split the routed experts. They are axes of `mesh`, or
+      else of the caller's `shard_map`. The default is the mesh's only axis, unless one of the next
+      two options is given.
+    - `tensor_axis=None`: the axis or axes that split each expert's intermediate width.
+    - `fsdp_axis=None`: the axis or axes that split the hidden width of float experts.
+    - `workspace=None`: a `PeerWorkspace` for the same mesh, and for all or the last of the axes in
+      `axis_name`. Ranks that hold the same tokens split them along the workspace's axes, so its
+      `max_tokens` must hold one rank's share, rounded up.
+    - `exchange=None`, `implementation=None`: as in `mega_moe`. They change no state.
+    - `num_places=None`: the length of the placement, which `place` sets.
+    - `num_layers=None`: stacks this many blocks, of which a call's `layer` picks one.
+
+    **The router**, which always computes in float32
+
+    - `score`, `renormalize`, `scale`, `num_groups`, `top_groups`, `group_best`, `choose_by`: as in
+      `route`. With `top_k=1`, `renormalize` must be given.
+    - `router_init=lecun_normal()`, `router_dtype=param_dtype`: for the router's parameters.
+    - `use_router_bias=False`: adds a bias to the logits.
+    - `use_choice_bias=False`: keeps a `choice_bias` for `route`. Gradients do not train it.
+    - `logit_scale=1.0`, `logit_cap=None`: the logits are multiplied by the scale, and then become
+      `cap * tanh(logits / cap)`.
+    - `hash_vocab_size=None`: takes each token's experts from a table with this many rows, which the
+      call's `token_ids` index. A token outside the table gets ids of -1 and weights of 0.
+    - `sparsemixer_eps=None`: weighs each choice by a softmax over the remaining experts whose
+      logits are within a relative `2 * eps` of it. Gradients follow that formula, with no sampling.
+    - `use_expert_scale=False`, `use_global_scale=False`: multiplies the routing weights by a
+      learned factor for each expert, or by one for all.
+    - `identity_experts=0`: adds choices that return their input, with ids from `num_experts` on.
+
+    **Routed experts**
+
+    - `activation=SwiGLU()`: as in `mega_moe`. It is not state, so it may not hold an `nnx.Param`.
+    - `gated=True`: `False` makes each expert `down(activation(up(x)))`, for use with `ReLU2()`.
+    - `use_bias=False`: gives each matrix a bias.
+    - `weigh_inputs=False`: a routing weight multiplies its expert's input instead of its result.
+    - `latent=None`, `use_latent_bias=False`: the experts work on this many features, between two
+      float projections, which may have biases.
+    - `lora_rank=0`, `lora_alpha=lora_rank`: adds LoRA adapters, scaled by `lora_alpha / lora_rank`.
+    - `lora_matrices=None`: adapts only some of the matrices, such as `("up", "down")`.
+
+    **Shared experts**, which every token passes through
+
+    - `shared_intermediate=0`, `num_shared=1`: the width of one, and how many there are.
+    - `shared_weighting=None`: with `"sigmoid"`, a router of their own weighs them. With `"joint"`,
+      the block's router scores them too, and they are renormalised with the chosen experts.
+    - `shared_scale=1.0`: multiplies their results.
+    - `shared_activation=activation`, `use_shared_bias=False`: as for the routed experts.
+
+    They run in the routed experts' call of `mega_moe`. They need a second call if the block has
+    `latent`, `weigh_inputs`, two activations, or a norm on either kind of experts.
+
+    **Around the experts**
+
+    - `norms=()`, `norm_eps=1e-6`: adds RMS norms with a learned scale, at any of `"router"`,
+      `"routed_input"`, `"routed_output"`, `"shared_input"`, `"shared_output"` and `"output"`.
+    - `use_output_bias=False`: adds a bias to the result.
+
     Args:
-        hidden: features of a token.
-        intermediate: width of one routed expert.
-        num_experts: routed experts, over all ranks.
-        top_k: experts per token.
+        hidden: the number of features of a token.
+        intermediate: the width of one routed expert.
+        num_experts: the number of routed experts, over all ranks.
+        top_k: the number of experts that each token takes.
         rngs: draws the parameters.
-        **options: those of `MoEConfig`, such as `quantize`, `mesh`, `axis_name`, `workspace` and
-            `implementation`. docs/guides/layers.md lists them.
+        **options: any of those above.
 
     Example:
         >>> block = MoE(128, 256, 8, 2, quantize=True, rngs=nnx.Rngs(0))
@@ -172,7 +247,8 @@ class MoE(_Layer):
     ) -> Self:
         """One layer's block, or a stack of several, from a Hugging Face checkpoint.
 
-        `checkpoints.load_moe` has the details. `rngs` draws new adapters.
+        It takes the arguments of `checkpoints.load_moe`, with `rngs` to draw new adapters. Call it
+        outside `jit`.
 
         Example:
             >>> block = MoE.from_pretrained("Qwen/Qwen3-30B-A3B", 5, mesh=mesh, axis_name="ep")
@@ -276,12 +352,16 @@ class MoE(_Layer):
         mask: Array | None = None,
         topk_ids: Array | None = None,
     ) -> Any:
-        """`[..., hidden]` to the same shape; with `return_routing`, that and the `Routing`.
+        """Runs the block, and returns an array of the shape of `x`.
 
         Args:
+            x: the tokens, `[..., hidden]`.
             token_ids: `[...]`, needed by hash-routed layers and ignored by others.
-            layer: which of a stacked block's layers to run. It may be traced.
-            mask: `[...]`, false for padding, which gets zeros and ids of -1.
+            return_routing: returns a pair of the result and the `Routing`.
+            layer: which of a stacked block's layers to run. It may be traced, and then wraps if it
+                is negative, and is clamped.
+            mask: `[...]`, false or 0 for padding. Whatever such a token holds, it gets ids of -1,
+                and zeros for its result, weights and logits.
             topk_ids: `[..., top_k]`, a recorded `Routing.topk_ids`, to replay in place of a choice.
         """
         y, routing = apply_moe(
@@ -299,13 +379,25 @@ class MoE(_Layer):
 class RowParallelLinear(_Layer):
     """`nnx.Linear` with its input features split between ranks, fused with the sum over them.
 
+    Its options are keywords. They are listed here with their defaults.
+
+    - `scatter_axis=None`: `None` sums by all-reduce. A token axis sums by reduce-scatter along that
+      axis, unless the ranks do not divide the tokens there.
+    - `mesh=None`, `axis_name=None`: as in `MoE`, but the axis splits the input features. Each rank
+      must hold whole blocks of scales: a multiple of 128 features with an FP8 kernel or an 8-bit
+      `compute_dtype`, and of 32 with `"int4"` or `"mxfp4"`.
+    - `workspace=None`, `wire_dtype=None`, `implementation=None`: as in `matmul_all_reduce`.
+    - `compute_dtype=None`: as in `matmul`. With an FP8 kernel, the default is `float8_e4m3fn`.
+    - `dtype`, `param_dtype`, `quantize`, `kernel_init`, `bias_init`: as in `MoE`.
+    - `use_bias`, `preferred_element_type`, `promote_dtype`: as in `nnx.Linear`.
+    - `precision=None`: accepted for compatibility. The product always has the highest precision.
+
     Args:
-        in_features: over all ranks.
-        out_features: of the result.
+        in_features: the number of input features, over all ranks.
+        out_features: the number of features of the result.
         rngs: draws the parameters.
         kernel_metadata, bias_metadata: as in `nnx.Linear`.
-        **options: those of `LinearConfig`, such as `use_bias`, `scatter_axis`, `quantize`, `mesh`,
-            `axis_name`, `workspace` and `implementation`. docs/guides/layers.md lists them.
+        **options: any of those above.
 
     Example:
         >>> layer = RowParallelLinear(512, 128, mesh=mesh, axis_name="tp", rngs=nnx.Rngs(0))

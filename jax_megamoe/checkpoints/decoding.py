@@ -227,6 +227,9 @@ def _gptq(add_one: Callable, tensors: Tensors, shape: Shape, rule: Rule) -> Unpa
 
 # Version 1 of GPTQ stores each zero point less one, and its writers differ where that is 0.
 # GPTQModel borrows from the next field of the word, AutoRound stores 0, and AutoGPTQ wraps.
+# The borrow is undone exactly. AutoRound's zero point is read as 1, as AutoRound reads it. AutoGPTQ
+# overwrites the rest of the word, and those lost zero points are read as 0, as its CPU code reads
+# them without `desc_act`.
 _UNPACKERS: dict[Packing, Callable[[Tensors, Shape, Rule], Unpacked]] = {
     "floats": _floats,
     "integers": _integers,

@@ -51,20 +51,20 @@ def load_moe(
         repo_or_folder: a Hub name, a folder, or an open `Checkpoint`.
         layer: counted from 0, as in the tensors' names. A sequence of layers gives a stack.
         quantize: "stored" changes no weight: it keeps the checkpoint's formats, which the config's
-            `quantize` then names, or gives floats where one block cannot hold those. "fp8" or True,
-            "mxfp4", "int4" and "int8" round the experts to that format, and False gives floats.
-        dtype: of the computation and, unless `param_dtype` is given, of the float weights.
-        param_dtype: of the float weights. With neither dtype, it is the widest that they are
-            stored in, and dequantised ones count as float32. With `quantize=False` and a
+            `quantize` then names, or gives floats where one block cannot hold those. The name of a
+            format, such as "int4", rounds the experts to it. True is "fp8", and False gives floats.
+        dtype: the dtype of the computation, and the default for `param_dtype`.
+        param_dtype: the dtype of the float weights. With neither dtype, it is the widest that they
+            are stored in, and dequantised ones count as float32. With `quantize=False` and a
             `compute_dtype`, its default is float32. A router that is stored in a finer dtype keeps
-            it, unless `router_dtype` is given.
+            it unless `router_dtype` is given, since rounding would send tokens to other experts.
         revision: a branch, tag or commit on the Hub.
         model_type: one of `FAMILIES`, in place of the one that config.json names.
         adapters: a folder or Hub name of PEFT's adapters. Those from `save_adapters` also bring the
             format and options that they were tuned with. By default they are any that lie beside
             the model, and False leaves those out.
         key: draws new adapters, with `lora_rank`. By default each layer has a fixed one.
-        **options: any other keyword of `MoEConfig`, such as `mesh` and `axis_name`.
+        **options: any other option of `MoE`, such as `mesh`. It overrides config.json.
 
     Returns:
         The config, and the arrays by their names in the layer's state.

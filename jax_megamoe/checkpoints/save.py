@@ -51,6 +51,10 @@ def save_moe(
     It is all or nothing. Every process must call it, the first one writes, and each returns when
     the files are there. `MoE.save_pretrained` is built on this.
 
+    Each tensor keeps its name, shard and layout. The source's other files are copied too, except
+    hidden ones, other forms of the weights, and those that `folder` already has. If `source` is the
+    Hub name that the block was loaded from, the copy is of the same commit.
+
     Args:
         folder: for the copy. It may be `source` itself, or hold an earlier copy of it, whose other
             blocks stay.

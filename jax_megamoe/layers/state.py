@@ -1,4 +1,4 @@
-"""A layer's state: a flat dict of arrays. docs/guides/layers.md fixes its entries for all releases."""
+"""A layer's state: a flat dict of arrays, whose entries docs/reference/saved_state.md fixes."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace

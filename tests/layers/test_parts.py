@@ -9,7 +9,7 @@ import re
 import pytest
 from support.blocks import SIZES
 
-from jax_megamoe import linen
+from jax_megamoe import linen, nnx
 from jax_megamoe.layers.linear import LinearConfig
 from jax_megamoe.layers.moe import MoEConfig
 from jax_megamoe.layers.moe.norms import NORMS
@@ -24,12 +24,12 @@ def names(kind):
 @pytest.mark.parametrize(
     ("kind", "module"), [(MoEConfig, linen.MoE), (LinearConfig, linen.RowParallelLinear)]
 )
-def test_each_option_is_declared_once_and_is_in_linen_and_the_manual(kind, module):
+def test_each_option_is_declared_once_and_is_in_linen_and_the_docstring(kind, module):
     declared = [name for part in kind.__mro__ for name in inspect.get_annotations(part)]
     assert sorted(declared) == sorted(names(kind))
     assert names(module) == [*names(kind), "parent", "name"]
-    manual = set(re.findall(r"\w+", (ROOT / "docs/guides/layers.md").read_text()))
-    assert set(declared) - manual <= {"origin"}
+    described = re.findall(r"(?:`|^ +(?=\w+:))(\w+)", getattr(nnx, module.__name__).__doc__, re.M)
+    assert set(declared) - set(described) <= {"origin"}
 
 
 def test_weights_are_drawn_in_the_order_of_earlier_releases():

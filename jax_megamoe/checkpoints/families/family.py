@@ -85,12 +85,15 @@ class Family:
     """A block's options, and its tensors' names. Make one from another, with `but`.
 
     Attributes:
-        options: `MoEConfig`'s keywords, each a constant, a `Key` or `Derived`.
+        options: options of `MoE`, each a constant, a `Key` or a `Derived`.
         defaults: values of keys that config.json may lack, where they are not the `Key`'s own.
         layers: what may come before a layer's number in a tensor's name.
         blocks: what the block may be called in its layer.
-        tensors: for each entry of the state but the experts', its spellings in the block.
-        experts, shared: the layouts that the routed and the shared experts may be stored in.
+        tensors: for each entry of the state but the experts', its spellings in the block. One that
+            starts with "../" lies beside the block, in its layer.
+        experts: the layouts that the routed experts may be stored in. `layouts.separate` and
+            `layouts.fused` make them, and take `stacked`, `transposed` and `interleaved`.
+        shared: the layouts that the shared experts may be stored in.
         modules: what transformers calls the routed experts, and so PEFT their adapters.
     """
 
