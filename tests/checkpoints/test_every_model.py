@@ -82,6 +82,6 @@ def test_at_least_seventy_types_load():
 
 
 def test_the_manuals_tables_come_from_the_code():
-    page = (pathlib.Path(__file__).parents[2] / "docs/guides/models.md").read_text()
+    page = (pathlib.Path(__file__).parents[2] / "docs/reference/families.md").read_text()
     for table in model_table.tables():
         assert f"\n\n{table}\n\n" in page, "run python tests/support/model_table.py"

@@ -1,4 +1,4 @@
-"""The tables of model types in docs/guides/models.md. Run this file to rewrite them."""
+"""The tables of model types in docs/reference/families.md. Run this file to rewrite them."""
 
 import pathlib
 import re
@@ -75,7 +75,7 @@ def tables():
 
 
 if __name__ == "__main__":
-    path = pathlib.Path(__file__).parents[2] / "docs/guides/models.md"
+    path = pathlib.Path(__file__).parents[2] / "docs/reference/families.md"
     page = path.read_text()
     for table in tables():
         header = re.escape(table.partition("\n")[0])
