@@ -23,17 +23,20 @@ _FINEST = 2**14  # A swap must take at least this part off the busiest rank.
 
 
 def place_experts(counts: ArrayLike, ranks: int, *, spare: int = 0) -> np.ndarray:
-    """A placement that makes the busiest rank as light as it can: the expert in each place.
+    """Plans which experts each rank holds, so that the busiest rank is as light as possible.
 
-    Rank r holds the r-th run of `E / ranks + spare` places. Every expert has a place, and the spare
-    ones go to copies, among which an expert's slots are dealt evenly. The same counts give the same
-    plan in every process. Call it outside `jit`.
+    The result names the expert in each place, and rank r holds the r-th run of `E / ranks + spare`
+    places. Every expert has a place. Spare places hold copies, which share an expert's tokens
+    evenly. The same counts give the same plan in every process. Call it outside `jit`.
+
+    This is a search, which stops when the busiest rank is within 1% of the mean or its trials run
+    out. It does not know which ranks share a host.
 
     Args:
-        counts: `[E]`, the slots that chose each expert on all ranks, as from `expert_counts`. They
+        counts: `[E]`, how often each expert was chosen on all ranks, as from `expert_counts`. They
             may be floats, such as a running mean. `[layers, E]` gives a plan for each layer.
         ranks: how many ranks share the experts. It must divide E.
-        spare: further places on each rank.
+        spare: further places on each rank. Each costs a rank the memory of one expert.
 
     Returns:
         int32 `[E + ranks * spare]`, after any axis of layers, in NumPy.

@@ -20,8 +20,8 @@ class PeerWorkspace:
     Make one with `for_moe` or `for_matmul`, outside `jit` and in every process, and pass it to any
     number of calls. All ranks must make those calls in the same order.
 
-    A kernel holds its SMs while it waits for its peers, for at most `timeout_s`. By default XLA
-    runs no collective meanwhile. If you make it do so, leave that collective `spare_sms`.
+    A workspace is hashable and holds no `jax.Array`. Leaving its `with` block closes it, unless
+    an exception is raised and it has peers in other processes, for which closing would wait.
 
     Example:
         >>> with mm.PeerWorkspace.for_moe(mesh, "ep", max_tokens=8, hidden=64, top_k=2) as ws:
@@ -58,9 +58,16 @@ class PeerWorkspace:
     ) -> Self:
         """A workspace for `mega_moe` with up to `max_tokens` tokens a rank, `vmap` axes included.
 
-        Its `axis_name` is the call's, or the last axes of that: those within one host. An
-        `AbstractMesh` stands for Hopper GPUs. Nothing is allocated: it serves for `nbytes` and for
-        lowering.
+        Args:
+            mesh: The mesh of the call's `shard_map`. An `AbstractMesh` stands for Hopper GPUs and
+                allocates nothing, which is enough to read `nbytes` and to lower a program.
+            axis_name: The call's `axis_name`, or its last axes. Their ranks must share a host.
+            max_tokens: The most tokens that one rank brings to a call. A larger call is an error.
+            hidden: The largest width of a token.
+            top_k: The most experts for a token.
+            timeout_s: How many seconds a kernel waits for a peer before it gives up.
+            spare_sms: How many of the GPU's multiprocessors the kernel leaves free. A collective
+                that runs while the kernel waits needs some. By default, XLA runs none then.
         """
         capacity = {"max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
         return cls._create("moe", mesh, as_axes(axis_name), capacity, timeout_s, spare_sms)
@@ -76,7 +83,10 @@ class PeerWorkspace:
         timeout_s: float = 300,
         spare_sms: int = 0,
     ) -> Self:
-        """A workspace for results of up to `[max_rows, columns]`, counted before scattering."""
+        """A workspace for results of up to `[max_rows, columns]`, counted before scattering.
+
+        The other arguments are as in `for_moe`.
+        """
         capacity = {"max_rows": max_rows, "columns": columns}
         return cls._create("matmul", mesh, as_axes(axis_name), capacity, timeout_s, spare_sms)
 
@@ -112,7 +122,10 @@ class PeerWorkspace:
             raise RuntimeError(failure)
 
     def close(self) -> None:
-        """Frees the memory. Call it in every process, once the results of all calls are ready."""
+        """Frees the memory. Call it in every process, once the results of all calls are ready.
+
+        A workspace that is dropped without this keeps its memory, and gives a `ResourceWarning`.
+        """
         self.memory.close()
 
     def __enter__(self) -> Self:

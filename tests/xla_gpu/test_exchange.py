@@ -1,6 +1,6 @@
 """DeepSeek-V3's bf16 layer at 4,096 tokens a rank, on many hosts.
 
-With `-s`, this prints the table in docs/guides/sharding.md.
+With `-s`, this prints the table in docs/internals/exchange.md.
 """
 
 import jax
