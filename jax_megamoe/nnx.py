@@ -396,7 +396,8 @@ class RowParallelLinear(_Layer):
         in_features: the number of input features, over all ranks.
         out_features: the number of features of the result.
         rngs: draws the parameters.
-        kernel_metadata, bias_metadata: as in `nnx.Linear`.
+        kernel_metadata: as in `nnx.Linear`.
+        bias_metadata: as in `nnx.Linear`.
         **options: any of those above.
 
     Example:

@@ -58,7 +58,8 @@ def save_moe(
     Args:
         folder: for the copy. It may be `source` itself, or hold an earlier copy of it, whose other
             blocks stay.
-        config, arrays: the block, as from `load_moe`. Quantised experts are written as floats.
+        config: the block's config, as from `load_moe`.
+        arrays: the block's state. Quantised experts are written as floats.
         source: a Hub name, a folder or a `Checkpoint`. Its quantised tensors cannot be changed.
         layer: the block's layer in it, or those of a stack.
         merge: adds the adapters to the matrices. Otherwise they lie beside the model, in PEFT's
