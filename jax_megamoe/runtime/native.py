@@ -38,6 +38,11 @@ def _register(implementation: str) -> str | None:
     try:
         module = importlib.import_module(f"jax_megamoe._{implementation}")
     except ModuleNotFoundError as error:
+        if implementation == "cpu":  # Every build has this one.
+            return (
+                f"{pathlib.Path(__file__).parents[1]} is source that was not built. If you have "
+                "installed the package, start Python outside its checkout"
+            )
         return f"this build lacks its native module ({error}), as builds with MEGAMOE_CUDA=OFF do"
     except ImportError as error:
         return f"its native module does not load: {error}"

@@ -59,6 +59,14 @@ print(f"{y[0, 0]:.2f}", native.why_unavailable("cpu"))
     assert printed.strip() == "0.73 its native module does not load: undefined symbol: example"
 
 
+@pytest.mark.parametrize(
+    ("implementation", "advice"), [("cpu", "outside its checkout"), ("cuda", "MEGAMOE_CUDA=OFF")]
+)
+def test_a_missing_module_is_blamed_on_its_likely_cause(monkeypatch, implementation, advice):
+    monkeypatch.setitem(sys.modules, f"jax_megamoe._{implementation}", None)
+    assert advice in native._register.__wrapped__(implementation)
+
+
 def test_a_handler_newer_than_jaxlib_is_not_registered(monkeypatch):
     monkeypatch.setattr(native, "_running_ffi_version", lambda: (0, 1))
     assert "but jaxlib has 0.1" in native._register.__wrapped__("cpu")
