@@ -9,7 +9,7 @@ EXTRAS = examples$(if $(shell command -v nvidia-smi),$(shell echo ,$(CUDA_EXTRA)
 native_files = $(shell find $1 -name '*.h' -o -name '*.cc' -o -name '*.cu')
 NATIVE := $(call native_files,ffi)
 
-.PHONY: run generate test test-thorough test-quick test-long test-sanitized test-sweep lint bench api pins
+.PHONY: run generate test test-thorough test-quick test-long test-sanitized test-sweep lint bench docs pins
 .PHONY: test-examples test-released test-install test-cpu-only test-extras test-xla-gpu
 
 run: $(VENV)/.package
@@ -64,8 +64,8 @@ lint: $(VENV)/.package $(VENV)/.lint
 bench: $(VENV)/.package $(VENV)/.test $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-api: $(VENV)/.package $(VENV)/.docs
-	$(BIN)/griffe2md jax_megamoe --format-md --output docs/api.md
+docs: $(VENV)/.package $(VENV)/.docs
+	$(BIN)/python -m mkdocs build
 
 pins: $(VENV)/.package
 	$(BIN)/python tests/support/public_api.py > tests/public_api.txt

@@ -1,5 +1,6 @@
-"""The manual's code runs, its links lead somewhere, and the examples do what they say."""
+"""The manual's code runs, and the examples do what they say. `make docs` checks its links."""
 
+import doctest
 import pathlib
 import re
 import runpy
@@ -8,40 +9,66 @@ import sys
 
 import jax
 import pytest
+from support import public_api
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+OUTSIDE_THE_SITE = ("README.md", "CONTRIBUTING.md")
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+TUTORIAL = "docs/tutorial.md"
+
+# These read or write a checkpoint, or change the table of families. tests/checkpoints covers them.
+LEFT_OUT = re.compile(r"Qwen/|ibm-granite/|save_moe|register_family")
+WITH_EXAMPLES = {
+    name: (module, value.__doc__)
+    for module, name, value in public_api.public_objects()
+    if ">>>" in (value.__doc__ or "") and not LEFT_OUT.search(value.__doc__.partition(">>>")[2])
+}
 
 
-def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-# The reference's blocks are signatures. test_api_reference.py runs its examples.
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page) and page != "api.md"])
-def test_code_runs(page, request):
+def run_page(page, request):
+    """Returns the names that its code defines."""
     if jax.default_backend() != "cpu":
         pytest.skip("the manual's meshes are written for eight CPU devices")
     namespace = {"__name__": "__main__"}
-    for block in code_blocks(page):
+    for block in blocks(page):
         if "ibm-granite/" in block:
             request.getfixturevalue("checkpoint")
         exec(compile(block, page, "exec"), namespace)
+    return namespace
 
 
-def anchors(path):
-    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_code_runs(page, request, capsys):
+    run_page(page, request)
+    if page == TUTORIAL:
+        assert capsys.readouterr().out == "".join(blocks(page, "text"))
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_resolve(page):
-    for file, anchor in re.findall(
-        r"\]\((?!https?:)([\w./]*)#?([\w-]*)\)", PAGES[page].read_text()
-    ):
-        target = PAGES[page].parent / file if file else PAGES[page]
-        assert target.exists(), file
-        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_the_docstrings_examples(name, request):
+    module, docstring = WITH_EXAMPLES[name]
+    names = vars(module) | run_page("docs/reference/api/index.md", request)
+    example = doctest.DocTestParser().get_doctest(docstring, names, name, None, 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    assert runner.run(example).failed == 0
+
+
+def test_every_public_name_is_on_an_api_page():
+    """A module or a class brings its members along."""
+    text = "".join(path.read_text() for path in ROOT.glob("docs/reference/api/*.md"))
+    listed = tuple(f"{name}." for name in re.findall(r"^::: jax_megamoe\.(.+)", text, re.M))
+    names = [name for _, name, _ in public_api.public_objects()]
+    assert [name for name in names if not f"{name}.".startswith(listed)] == []
+
+
+@pytest.mark.parametrize("page", OUTSIDE_THE_SITE)
+def test_links_from_outside_the_site_lead_to_files(page):
+    files = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text())
+    assert [file for file in files if not (ROOT / file).exists()] == []
 
 
 def test_the_quickstart(capsys):

@@ -2,10 +2,7 @@
 # extras.sh PYTHON: uses the package alone, and with each extra, in an environment that holds no more.
 source "$(dirname "$0")/common.sh"
 
-# The README's first $1 blocks of Python.
-readme_code() {
-  awk -v last="$1" '/^```/ { inside = /python/ && ++count <= last; next } inside' clone/README.md
-}
+code_of() { awk '/^```/ { inside = /python/; next } inside' "clone/$1"; }
 
 start_with() {
   new_environment
@@ -16,7 +13,7 @@ start_with() {
 find_wheel
 echo "== No extra"
 start_with ""
-readme_code 1 | "$python" -
+code_of README.md | "$python" -
 "$python" -m jax_megamoe info
 "$python" -m jax_megamoe check
 
@@ -42,12 +39,17 @@ for extra in $extras; do
       install "$wheel[flax,checkpoints]"
       has_granite=$("$python" clone/tests/fresh/granite_is_served.py)
       if $has_granite; then
-        readme_code 99 | JAX_NUM_CPU_DEVICES=8 "$python" -
+        "$python" -c 'from jax_megamoe.nnx import MoE
+MoE.from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct", 0)'
       fi
       ;;
     examples)
       start_with "[examples]"
       clone/tests/fresh/examples.sh "$python"
+      has_granite=$("$python" clone/tests/fresh/granite_is_served.py)
+      if $has_granite; then
+        code_of docs/tutorial.md | "$python" -
+      fi
       ;;
     *)
       echo "extras.sh has no check of this extra" >&2
