@@ -45,7 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m hardware", description=__doc__)
-    parser.add_argument("steps", nargs="*", help="by default all but ncu; see docs/internals/hardware.md")
+    parser.add_argument(
+        "steps", nargs="*", help="by default all but ncu; see docs/internals/hardware.md"
+    )
     parser.add_argument("--skip", nargs="+", default=[], metavar="STEP")
     parser.add_argument("--out", type=pathlib.Path, default="results/hardware", help="a folder")
     parser.add_argument("--minutes", type=float, default=math.inf, help="for the whole run")

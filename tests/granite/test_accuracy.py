@@ -1,4 +1,7 @@
-"""The FP8 layer on real weights and hidden states. `-s` prints the rows of docs/reference/accuracy.md."""
+"""The FP8 layer on real weights and hidden states.
+
+`-s` prints the rows of docs/reference/accuracy.md.
+"""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""What each implementation may differ from the oracle by. docs/reference/accuracy.md gives the reasons."""
+"""What each implementation may differ from the oracle by. docs/reference/accuracy.md says why."""
 
 from typing import NamedTuple
 

@@ -1,5 +1,5 @@
 // A matrix product and, with a workspace, its all-reduce or reduce-scatter, in one persistent
-// launch. docs/guides/matmul.md draws it.
+// launch. docs/internals/matmul.md explains it.
 //
 // Beside the pipeline's roles, it has these:
 //   announcer   tells all ranks of finished tiles, so that no math warp stalls on a fence

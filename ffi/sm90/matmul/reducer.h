@@ -1,4 +1,4 @@
-// Sums the ranks' partial results, a piece at a time. docs/guides/matmul.md has the protocol.
+// Sums the ranks' partial results, a piece at a time. docs/internals/matmul.md has the protocol.
 //
 // Partial tiles stay in the workspace of the rank that made them, so no math warp waits for NVLink.
 // The owner of a row reads it from every rank, in rank order. Only a few rows are pushed instead.

@@ -1,4 +1,4 @@
-// The three grouped products, in one persistent launch each. docs/guides/ragged_dot.md has the method.
+// The three grouped products, in one persistent launch each. See docs/internals/matmul.md.
 #pragma once
 
 #include "sm90/products/unscaled.h"
