@@ -4,26 +4,23 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub.utils import tqdm
-from jax import Array, lax
-from jax.sharding import NamedSharding
 
 from jax_megamoe.checkpoints.adapters import adapter_state, read_adapters
 from jax_megamoe.checkpoints.block import StoredBlock, as_layers, blocks_of
 from jax_megamoe.checkpoints.checkpoint import Checkpoint
 from jax_megamoe.checkpoints.destination import merged_at
 from jax_megamoe.checkpoints.reading import as_stored, read_block
+from jax_megamoe.checkpoints.stack import Stack
 from jax_megamoe.checkpoints.weights import CannotKeepError
 from jax_megamoe.layers.moe import MoEConfig
 from jax_megamoe.layers.moe.origin import Origin
 from jax_megamoe.layers.state import Arrays, Weight
-from jax_megamoe.runtime.bits import as_bits
 
 STORED = "stored"
 """As `quantize`, it keeps each matrix in the checkpoint's own format."""
@@ -105,17 +102,17 @@ def load_moe(
 
     def load(config: MoEConfig, keep: bool) -> tuple[MoEConfig, Arrays]:
         config.check()
-        whole, state = replace(config, num_layers=num_layers), Arrays()
+        stack = Stack(replace(config, num_layers=num_layers))
         bar = tqdm(blocks, desc="Loading MoE layers", unit="layer") if num_layers else blocks
         for index, block in enumerate(bar):
             arrays = read_block(block, config, param_dtype, keep)
             arrays |= adapter_state(config, block.layer, saved.get(block.layer, {}), key)
             if num_layers is None:
                 return _with_dtypes(config, arrays, param_dtype)
-            state = _with_layer(whole, state, _with_dtypes(config, arrays, param_dtype)[1], index)
+            stack.put(index, _with_dtypes(config, arrays, param_dtype)[1])
             checkpoint.release()
             del arrays
-        return _with_dtypes(whole, state, param_dtype)
+        return _with_dtypes(stack.config, stack.finished(), param_dtype)
 
     # One expert shows the formats. If another turns out to differ, all come as floats.
     if "quantize" not in options and (kept := as_stored(blocks[0], config)).quantize:
@@ -159,26 +156,3 @@ def _with_dtypes(config: MoEConfig, arrays: Arrays, param_dtype: Any) -> tuple[M
     for weight in floats(config.weights()):  # in place, so that no more than one is held twice
         arrays[weight.name] = arrays[weight.name].astype(weight.dtype)
     return config, arrays
-
-
-def _with_layer(config: MoEConfig, stack: Arrays, layer: Arrays, index: int) -> Arrays:
-    """Fills `stack` in place, and takes over `layer`. The stack is empty before the first."""
-    for key, spec in config.specs().items():
-        if key not in stack:
-            sharding = config.mesh and NamedSharding(config.mesh, spec)
-            shape = (config.num_layers, *layer[key].shape)
-            with jax.set_mesh(config.mesh):
-                stack[key] = jnp.zeros(shape, layer[key].dtype, device=sharding)
-        elif stack[key].dtype != layer[key].dtype:  # floats, of which some layers' are wider
-            stack[key], layer[key] = stack[key].astype(jnp.float32), layer[key].astype(jnp.float32)
-    # The wait keeps layers from piling up behind a busy device.
-    return jax.block_until_ready(_updated(stack, layer, index))
-
-
-@partial(jax.jit, donate_argnums=0)
-def _updated(stack: Arrays, layer: Arrays, index: int) -> Arrays:
-    def update(whole: Array, part: Array) -> Array:
-        bits = lax.dynamic_update_index_in_dim(as_bits(whole), as_bits(part), index, 0)
-        return lax.bitcast_convert_type(bits, whole.dtype)
-
-    return jax.tree.map(update, stack, layer)

@@ -15,6 +15,7 @@ from support.tolerance import assert_same_bits, assert_tokens_close
 
 from jax_megamoe import linen
 from jax_megamoe.checkpoints import load_moe
+from jax_megamoe.checkpoints import stack as stack_module
 from jax_megamoe.nnx import MoE
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -30,7 +31,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "quantize", [True, *(pytest.param(q, marks=long) for q in (False, "mxfp4", "int4"))]
+    "quantize", [True, "mxfp4", *(pytest.param(q, marks=long) for q in (False, "int4"))]
 )
 def test_a_stack_holds_each_layer_as_it_loads_alone(folder, quantize, capsys):
     config, stack = load_moe(folder, [1, 0], quantize=quantize)
@@ -53,6 +54,23 @@ def test_a_stack_with_new_adapters_on_three_axes_matches_transformers(folder, un
     )
     assert len(nnx.state(block, nnx.LoRAParam)) == 6
     assert not np.array_equal(*np.asarray(block.up_lora_a[...]))
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_4_bit_layers_are_joined_once_and_sharded(folder, monkeypatch, axis_type):
+    updated, update = set(), stack_module._updated
+
+    def record(stacks, layer, index):
+        updated.update(array.dtype.name for array in stacks.values())
+        return update(stacks, layer, index)
+
+    monkeypatch.setattr(stack_module, "_updated", record)
+    mesh = jax.make_mesh((2,), ("ep",), (axis_type,), devices=jax.devices("cpu")[:2])
+    config, stack = load_moe(folder, range(2), quantize="int4", mesh=mesh)
+    assert updated and "int4" not in updated
+    for key, spec in config.specs().items():
+        assert stack[key].sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), stack[key].ndim)
+    jax.tree.map(assert_same_bits, stack, load_moe(folder, range(2), quantize="int4")[1])
 
 
 @long
