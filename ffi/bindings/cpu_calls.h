@@ -14,17 +14,22 @@ inline cpu::MatmulProblem read_cpu_matmul(Call& call) {
   require(m > 0 && k > 0 && n > 0, "a product of ", m, " x ", k, " x ", n, " is empty");
   require(m <= kMaxRows, "it takes at most ", kMaxRows, " rows, got ", m);
   cpu::require_widths(k, n);
-  require(is_wide_float(x.dtype), "x cannot be ", name_of(x.dtype));
+  require(is_wide_float(x.dtype) || x.dtype == Dtype::kS8, "x cannot be ", name_of(x.dtype));
   require(is_wide_float(y.dtype) || y.dtype == Dtype::kS32, "y cannot be ", name_of(y.dtype));
 
   const float* x_scales =
       call.optional_operand<float>("x.scale", Dtype::kF32, {m, ceil_div(k, kScaleBlock)});
-  const Weights w = read_weights(call, "w", {}, n, k, !call.integer_attribute("transpose_w", 0, 1));
+  const int32_t* layer = call.optional_operand<int32_t>("layer", Dtype::kS32, {});
+  const int num_layers = layer ? call.operand("w").extent(0, 3) : 1;
+  require(num_layers > 0, "its stack of matrices is empty");
+  const Shape leading = layer ? Shape{num_layers} : Shape{};
+  const Weights w =
+      read_weights(call, "w", leading, n, k, !call.integer_attribute("transpose_w", 0, 1));
   require(!w.zero_points, "it takes no zero points");
   const cpu::Factors factors = {{{x.data, x.dtype, x_scales, k}}, w};
   const Groups all_rows = {&kMaxRows, 1, m};  // A group ends with the rows.
-  cpu::MatmulProblem problem = {
-      factors, all_rows, {y.as<void>(y.dtype, {m, n}), y.dtype, n}, &kOnlyLayer};
+  const cpu::Output result = {y.as<void>(y.dtype, {m, n}), y.dtype, n};
+  cpu::MatmulProblem problem = {factors, all_rows, result, layer ? layer : &kOnlyLayer, num_layers};
   if (const Buffer* addend = call.find_operand("addend")) {
     require(y.dtype != Dtype::kS32, "an integer product takes no addend");
     const bool one_row = addend->size() == n;

@@ -10,6 +10,7 @@ namespace megamoe::cpu {
 struct Area;
 struct Prefetcher;
 struct Product;
+struct Submatrix;
 
 inline constexpr int kCacheLine = 64;
 
@@ -86,6 +87,9 @@ struct Preparation {
   void* (*dequantize)(const Weights&, const Area&, void* packs) = nullptr;
 };
 
+// See vector/streams.h. With more rows, it is quicker to transpose the weights once, into panels.
+inline constexpr int kColumnStreams = 4, kMostStreamRows = 2;
+
 struct Product {
   int row_block_bytes;
   // Whether each 16 bytes of a panel hold the first halves of four packs, and then the second
@@ -101,6 +105,8 @@ struct Product {
   void (*multiply)(const Panel&, const ChosenRows&, Totals, Prefetcher&);
   // For other codes, whose scales cannot be applied to sums. Only if its own are bf16 or f32.
   Preparation (*dequantizing)(Dtype codes);
+  // Only for bytes: adds whole blocks of the depth to the totals, for up to `kMostStreamRows`.
+  void (*stream)(const ChosenRows&, const Submatrix&, const Submatrix& next, Totals) = nullptr;
   // For a unit of the processor that a thread must set up before it multiplies, and then release.
   void (*acquire)() = nullptr;
   void (*release)() = nullptr;

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_megamoe.quant import blocks, qtypes
 from jax_megamoe.quant.constant import constant
 from jax_megamoe.quant.foreign import as_qarray
-from jax_megamoe.quant.formats import Format
+from jax_megamoe.quant.formats import Format, format_named
 from jax_megamoe.quant.qarray import QArray, is_quantized, require_whole_blocks
 
 _SCALE_DTYPES = (qtypes.F32, qtypes.BF16, qtypes.E8M0, qtypes.E4M3)
@@ -22,9 +22,9 @@ _SCALE_DTYPES = (qtypes.F32, qtypes.BF16, qtypes.E8M0, qtypes.E4M3)
 def quantize(
     x: ArrayLike,
     qtype: Any,
-    block: Sequence[int | None],
+    block: Sequence[int | None] | None = None,
     *,
-    scale_dtype: DTypeLike = jnp.float32,
+    scale_dtype: DTypeLike | None = None,
 ) -> QArray:
     """Scale each block of `x` so that its largest magnitude fills `qtype`, and round.
 
@@ -34,17 +34,28 @@ def quantize(
 
     Args:
         x: A float array of any shape.
-        qtype: float8_e4m3fn, float8_e5m2, float4_e2m1fn, int8, int4 or "hifloat8".
+        qtype: float8_e4m3fn, float8_e5m2, float4_e2m1fn, int8, int4 or "hifloat8". Without a
+            `block`, it is the name of a whole format, such as "int4" or "mxfp4". A matrix
+            `[out, in]` is then rounded as `Experts.quantize` rounds one.
         block: The extent of one scale along the trailing axes, `None` for a whole axis.
-        scale_dtype: float32 or bfloat16; float8_e4m3fn, under an outer scale for each matrix, as
-            in NVFP4; or float8_e8m0fnu, for the smallest power of two that does not clip. That is
-            the rule of NVIDIA and DeepSeek, whereas OCP's MX rule rounds down.
+        scale_dtype: float32, which is the default, or bfloat16; float8_e4m3fn, under an outer scale
+            for each matrix, as in NVFP4; or float8_e8m0fnu, for the smallest power of two that does
+            not clip. That is the rule of NVIDIA and DeepSeek, whereas OCP's MX rule rounds down.
 
     Example:
         >>> quantize(jnp.ones((4, 320)), jnp.float8_e4m3fn, (1, 128)).scale.shape
         (4, 3)
     """
-    x, scale_dtype = _floats(x), np.dtype(scale_dtype)
+    if block is None:
+        if not isinstance(qtype, str) or scale_dtype is not None:
+            raise TypeError(
+                'without a block, qtype must name a whole format, such as "int4", and there can '
+                f"be no scale_dtype; got qtype={qtype!r} and scale_dtype={scale_dtype!r}"
+            )
+        format = format_named(qtype)
+        blocks.canonical_block(format.block, (x := _floats(x)).ndim)
+        return quantize_as(x, format)
+    x, scale_dtype = _floats(x), np.dtype(jnp.float32 if scale_dtype is None else scale_dtype)
     if scale_dtype not in _SCALE_DTYPES:
         allowed = ", ".join(map(str, _SCALE_DTYPES))
         raise TypeError(f"scale_dtype must be one of {allowed}; got {scale_dtype}")

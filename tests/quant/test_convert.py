@@ -165,3 +165,25 @@ def test_sharded_arrays_stay_sharded(axis_type, qtype, block):
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
         mm.quantize(**{"x": normal(2, 32), "qtype": nf.E4M3, "block": (1, 32), **changes})
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "int8", "fp8", "int4_1x128_bf16_zp"])
+def test_a_format_by_its_name_rounds_as_the_experts_do(name):
+    w = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    ours, theirs = mm.quantize(w, name), mm.Experts(w, w, w).quantize(name).up
+    assert (ours.dtype, ours.block) == (theirs.dtype, theirs.block)
+    np.testing.assert_array_equal(mm.dequantize(ours), mm.dequantize(theirs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "qtype", "options", "error", "message"),
+    [
+        ((2, 32), jnp.int4, {}, TypeError, "without a block, qtype must name a whole format"),
+        ((2, 32), "int4", {"scale_dtype": jnp.float32}, TypeError, "no scale_dtype"),
+        ((2, 32), "int3", {}, ValueError, "format must be one of"),
+        ((32,), "fp8", {}, ValueError, "more axes than the array"),
+    ],
+)
+def test_a_call_without_a_block_must_name_a_format(shape, qtype, options, error, message):
+    with pytest.raises(error, match=message):
+        mm.quantize(jnp.ones(shape), qtype, **options)

@@ -23,7 +23,7 @@ MEGAMOE_INLINE Floats to_floats(PairSums sums) { return sums.before + (sums.even
 // subnormals, and on XLA's threads vectors do too.
 struct Amx : InBf16 {
   using Sums = PairSums;
-  static constexpr int kMostRows = 2, kPartDepth = amx::kDepth;
+  static constexpr int kMostRows = 2, kSumRegisters = 3, kPartDepth = amx::kDepth;
 
   static MEGAMOE_INLINE Sums multiply_add(Sums sums, Bits weights, Bits inputs) {
     sums.even = _mm512_fmadd_ps(Floats(weights << 16), Floats(inputs << 16), sums.even);

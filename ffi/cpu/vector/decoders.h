@@ -139,18 +139,33 @@ template <Dtype kCodes>
   requires(bits_of(kCodes) == 4)
 struct ToF32<kCodes> : DecoderBase<8> {
   static constexpr float kUnit = Table<kCodes>::kUnit;
-  static constexpr auto kInteger = [](int code) { return Table<kCodes>::kIntegers[code % 16]; };
+  static constexpr auto kFloat = [](int code) -> float {
+    return Table<kCodes>::kIntegers[code % 16];
+  };
 
-  MEGAMOE_INLINE Bits operator[](int step) const {
 #if MEGAMOE_VECTOR_BYTES == 64
-    static constexpr auto kFloats = tabulate<float, kLanes>(kInteger);
+  MEGAMOE_INLINE Bits operator[](int step) const {
+    static constexpr auto kFloats = tabulate<float, kLanes>(kFloat);
     return Bits(look_up_floats(load<Floats>(&kFloats), packs >> 4 * step));
-#else
-    static constexpr auto kBytes = tabulate<int8_t, kVectorBytes>(kInteger);
-    const Bytes codes = Bytes(packs >> step % 2 * 4) & 0xF;
-    return signed_byte_as_f32(Bits(look_up_bytes(load<Bytes>(&kBytes), codes)), step / 2);
-#endif
   }
+#else
+  static constexpr bool kSplitPacks = true;
+
+  // Only the top two bytes of these floats are not zero, and each is looked up apart.
+  MEGAMOE_INLINE Bits operator[](int step) const {
+    const Bytes codes = Bytes(packs >> step % 2 * 4) & 0xF;
+    const Bytes low = look_up_byte<2>(codes), high = look_up_byte<3>(codes);
+    const Bits pairs = Bits(step < 4 ? zip<uint8_t, 0>(low, high) : zip<uint8_t, 1>(low, high));
+    return step % 4 < 2 ? pairs << 16 : pairs & 0xFFFF0000;
+  }
+
+  template <int kByte>
+  static MEGAMOE_INLINE Bytes look_up_byte(Bytes codes) {
+    static constexpr auto kBytes = tabulate<uint8_t, kVectorBytes>(
+        [](int code) { return std::bit_cast<uint32_t>(kFloat(code)) >> 8 * kByte; });
+    return look_up_bytes(load<Bytes>(&kBytes), codes);
+  }
+#endif
 };
 
 // An `Isa`, as multiply.h describes it.

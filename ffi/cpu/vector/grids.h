@@ -21,15 +21,14 @@ Weights grid_of(const Weights& matrix, const void* values, Dtype dtype) {
           .depth_first = matrix.depth_first};
 }
 
-// For those of a grid that apply to any weight in the area.
-Prefetcher grid_prefetcher(const Weights& matrix, const void* values, Dtype dtype,
-                           const Area& area) {
+// Those of a grid that apply to any weight in the area.
+inline Window grid_in(const Weights& matrix, const void* values, Dtype dtype, const Area& area) {
   if (!values) return {};
   const int block_idx = area.first_column / matrix.block_columns;
   const int group_idx = area.first_depth / matrix.group;
   const Area cells = {block_idx, ceil_div(area.end_column(), matrix.block_columns) - block_idx,
                       group_idx, ceil_div(area.end_depth(), matrix.group) - group_idx};
-  return prefetcher_of(codes_in(grid_of(matrix, values, dtype), cells));
+  return codes_in(grid_of(matrix, values, dtype), cells);
 }
 
 // Each column's panels must come in the order of their depth.
@@ -118,12 +117,12 @@ class PanelGrid {
     const int in_vector = 8 * kVectorBytes / bits_, first = group_idx / in_vector * in_vector;
     packed_ = {area.first_column, area.columns, first, std::min(in_vector, grid_.depth - first)};
     decoded_end_ = first;
-    if (grid_.depth * bits_ % 8 != 0) return gather_nibbles();
+    if (grid_.depth * bits_ % 8 != 0) return gather_nibbles(split);
     pack(grid_, packed_, packed_.depth, split, packs_, prefetcher);
   }
 
   // Where every other column starts inside a byte.
-  void gather_nibbles() {
+  void gather_nibbles(bool split) {
     const uint8_t* bytes = static_cast<const uint8_t*>(grid_.codes);
     const int64_t stride = grid_.depth, size = grid_.columns * stride / 2;
     for (int first = 0; first < packed_.depth; first += 8) {
@@ -139,7 +138,9 @@ class PanelGrid {
         }
         words[column] = word >> (index & 1) * 4;
       }
-      std::memcpy(packs_[first / 8], words, sizeof(words));
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        packs_[first / 8][vector] = split_if(split, load<Bytes>(words + vector * kLanes));
+      }
     }
   }
 

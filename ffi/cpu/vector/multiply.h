@@ -12,7 +12,8 @@
 //   kUnsignedWeights         for bytes alone: see to_int8.h
 //   multiply_add(sum, w, x)  adds to each lane the products of the operands in that lane
 //   kPacesRequests           if many rows should prefetch between passes, and not inside them
-//   kPartDepth, end_part     if it must add in parts of a span: see isa/amx.cc
+//   kPartDepth, end_part     if it must add in parts of a span: see isa/avx2.cc and isa/amx.cc
+//   kSumRegisters            if the inner loop needs more than one for each of its `Sums`
 #pragma once
 
 #include <algorithm>
@@ -44,6 +45,12 @@ template <class Isa>
 constexpr int kStepDepth = sizeof(uint32_t) / sizeof(typename Isa::Operand);
 
 template <class Isa>
+constexpr int kSumRegisters = [] {
+  if constexpr (requires { Isa::kSumRegisters; }) return Isa::kSumRegisters;
+  return 1;
+}();
+
+template <class Isa>
 constexpr bool kPacesRequests = requires { requires Isa::kPacesRequests; };
 
 // As `Product::busy_rows`: with these, each vector of packs takes six multiply-adds.
@@ -65,7 +72,7 @@ class Multiplier {
 
   // Sums take three quarters of the registers, or half beside a decoder's.
   static constexpr int kMaxSums =
-      kRegisters * (Decoder::kSteps == 1 ? 6 : 4) / 8 / (sizeof(typename Isa::Sums) / kVectorBytes);
+      kRegisters * (Decoder::kSteps == 1 ? 6 : 4) / 8 / kSumRegisters<Isa>;
   static constexpr int kAllVectors = kKind == kNarrowPass ? 1 : kPanelVectors;
   static constexpr int kVectors =
       std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kAllVectors);

@@ -19,6 +19,10 @@ constexpr int kPrefetchedPerFour = 2 * kVectorBytes;
 // Splits packs: each piece gets the first halves of its four, and then their second halves.
 constexpr uint16_t split_source(int index) { return index / 8 * 8 + index % 4 * 2 + index % 8 / 4; }
 
+MEGAMOE_INLINE Bytes split_if(bool split, Bytes packs) {
+  return split ? shuffle<uint16_t, split_source>(packs) : packs;
+}
+
 // One vector of codes from each of kLanes columns becomes kLanes vectors of packs. With 16-bit
 // `Part`s, the same shuffles give split packs.
 template <class Part>
@@ -92,7 +96,7 @@ MEGAMOE_OUTLINE void pack_depths(const uint8_t* codes, int64_t stride, int depth
     Packs joined;
     join_depths<kBits, 32>(codes + first * stride, stride, joined);
     MEGAMOE_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-      (*packs)[vector] = split ? shuffle<uint16_t, split_source>(joined[vector]) : joined[vector];
+      (*packs)[vector] = split_if(split, joined[vector]);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "cpu/instruction_sets.h"
 #include "cpu/vector/dequantize.h"
 #include "cpu/vector/multiply.h"
+#include "cpu/vector/streams.h"
 
 namespace megamoe::cpu {
 namespace {
@@ -67,6 +68,12 @@ template <class Isa, class Decoder>
 constexpr bool kTakesBf16InOrder =
     sizeof(typename Isa::Operand) == 2 && !Decoder::kStrided && Decoder::kUnit == 1;
 
+template <class Isa, class Decoder>
+constexpr decltype(Product::stream) stream_of() {
+  if constexpr (std::is_same_v<typename Isa::Operand, int8_t>) return stream<Isa, Decoder>;
+  return nullptr;
+}
+
 template <class Isa, Dtype kCodes>
 constexpr Product kProduct = {.row_block_bytes = sizeof(RowBlock<typename Isa::Operand>),
                               .split_packs = DecoderOf<Isa, kCodes>::kSplitPacks,
@@ -74,7 +81,8 @@ constexpr Product kProduct = {.row_block_bytes = sizeof(RowBlock<typename Isa::O
                               .takes_bf16_in_order = kTakesBf16InOrder<Isa, DecoderOf<Isa, kCodes>>,
                               .store_block = store_block<Isa, DecoderOf<Isa, kCodes>>,
                               .multiply = multiply<Isa, DecoderOf<Isa, kCodes>>,
-                              .dequantizing = dequantizing<kCodes>};
+                              .dequantizing = dequantizing<kCodes>,
+                              .stream = stream_of<Isa, DecoderOf<Isa, kCodes>>()};
 
 // Null unless the operands of `Isa` hold both exactly.
 template <class Isa>

@@ -46,8 +46,8 @@ MEGAMOE_INLINE void for_each_panel(const Submatrix& weights, const Submatrix& up
     const Weights& matrix = next.columns > 0 ? weights.matrix : upcoming.matrix;
     const Area ahead = next.columns > 0 ? next : first_slab(upcoming);
     Lookahead lookahead = {prefetcher_of(codes_in(matrix, ahead)),
-                           grid_prefetcher(matrix, matrix.scales, matrix.scale_dtype, ahead),
-                           grid_prefetcher(matrix, matrix.zero_points, matrix.dtype, ahead)};
+                           prefetcher_of(grid_in(matrix, matrix.scales, matrix.scale_dtype, ahead)),
+                           prefetcher_of(grid_in(matrix, matrix.zero_points, matrix.dtype, ahead))};
     for (int depth = slab.first_depth; depth < slab.end_depth(); depth += kScaleBlock) {
       for (int column = slab.first_column; column < slab.end_column(); column += kPanelColumns) {
         body(slab.part(column, kPanelColumns, depth, kScaleBlock), lookahead);
@@ -86,8 +86,8 @@ MEGAMOE_OUTLINE void subtract_zero_points(const float* zero_points, const Panel&
   }
 }
 
-void add_product(const ChosenRows& rows, const Submatrix& weights, const Upcoming& upcoming,
-                 const TileTotals& totals) {
+void add_panels(const ChosenRows& rows, const Submatrix& weights, const Upcoming& upcoming,
+                const TileTotals& totals) {
   const Product& product = *rows.all.product;
   const Weights& matrix = weights.matrix;
   const Preparation preparation = scales_apply_to_sums(matrix) ? Preparation{product.split_packs}
@@ -132,7 +132,28 @@ void add_product(const ChosenRows& rows, const Submatrix& weights, const Upcomin
         }
       });
   if (product.release) product.release();
+}
 
+// How much of the depth, from its start, is read as streams. Any rest is taken in panels.
+int streamed_depth(const ChosenRows& rows, const Submatrix& weights) {
+  const auto& [matrix, area] = weights;
+  const bool suits = rows.all.product->stream && rows.count <= kMostStreamRows &&
+                     !matrix.depth_first && !matrix.zero_points &&
+                     area.columns % kColumnStreams == 0;
+  return suits ? area.depth / kScaleBlock * kScaleBlock : 0;
+}
+
+void add_product(const ChosenRows& rows, const Submatrix& weights, const Upcoming& upcoming,
+                 const TileTotals& totals) {
+  const auto& [matrix, area] = weights;
+  const int streamed = streamed_depth(rows, weights);
+  const auto part = [&](int first, int depth) -> Submatrix {
+    return {matrix, {area.first_column, area.columns, area.first_depth + first, depth}};
+  };
+  if (streamed > 0) rows.all.product->stream(rows, part(0, streamed), upcoming.weights, totals);
+  if (streamed < area.depth) {
+    add_panels(rows, part(streamed, area.depth - streamed), upcoming, totals);
+  }
   if (const float* outer = matrix.outer_scales) {
     std::for_each(totals[0], totals[rows.count], [factor = *outer](float& sum) { sum *= factor; });
   }

@@ -51,6 +51,8 @@ MEGAMOE_INLINE void store_low_halves(uint16_t* target, Bits bits) {
 MEGAMOE_INLINE Floats to_floats(Floats x) { return x; }
 MEGAMOE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+MEGAMOE_INLINE Ints to_ints(Ints x) { return x; }
+
 MEGAMOE_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Both keep a NaN in `x`.
