@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "cpu/product.h"
@@ -13,8 +14,9 @@
 namespace megamoe::cpu {
 namespace {
 
-// Sleeping and waking cost about as much as this, and a small batch's last index takes less.
-constexpr std::chrono::microseconds kSpinTime(50);
+// A waiting thread stays awake this long, which covers what XLA does between two calls of a
+// decoding step. It yields its core meanwhile, to any thread that has work.
+constexpr std::chrono::microseconds kSpinTime(200);
 
 using Clock = std::chrono::steady_clock;
 
@@ -55,6 +57,7 @@ class Loop {
     const auto deadline = Clock::now() + kSpinTime;
     while (const int left = unfinished_) {
       if (Clock::now() > deadline) unfinished_.wait(left);
+      std::this_thread::yield();
     }
     if (error_) std::rethrow_exception(error_);
   }
@@ -97,6 +100,7 @@ class alignas(kCacheLine) Mailbox {
       expected = kOpen;
       if (Clock::now() > deadline && state_.compare_exchange_strong(expected, kClosed))
         return nullptr;
+      std::this_thread::yield();
     }
     Letter letter = std::move(letter_);
     state_ = kClosed;

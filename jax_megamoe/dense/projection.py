@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax_megamoe.dense import cpu, kernel
 from jax_megamoe.dense.operands import Operands, Options
 from jax_megamoe.runtime import account, choice, tuning
-from jax_megamoe.runtime.arguments import FLOATS
+from jax_megamoe.runtime.arguments import FLOATS, at_layer
 from jax_megamoe.runtime.backends import NATIVE
 from jax_megamoe.runtime.primitive import define_primitive, one_call_each
 from jax_megamoe.runtime.repeatable import in_float32
@@ -25,51 +25,71 @@ _PIECES = {"bfloat16": 1, "float16": 2, "float32": 3}
 """How many bfloat16 numbers add up to one of that dtype."""
 
 
+class _Factors(NamedTuple):
+    x: Array
+    w: Array
+    layer: Array | None
+
+    @property
+    def matrix(self) -> Array:
+        return self.w if self.layer is None else at_layer(self.w, self.layer)
+
+
 class _Settings(NamedTuple):
     dtype: np.dtype
     implementation: str | None
 
 
-def project(x: Array, w: Array, dtype: np.dtype, implementation: str | None) -> Array:
+def project(
+    x: Array, w: Array, dtype: np.dtype, implementation: str | None, layer: Array | None = None
+) -> Array:
     """`[..., k]` times `[k, n]`, summed in float32 and rounded to `dtype`.
 
+    With `layer`, `w` is a stack of such matrices, which the CPU kernel reads where it lies.
     Where no kernel takes the call, and for all derivatives, XLA multiplies in `dtype`.
     """
     is_sharded = any(any(jax.typeof(factor).sharding.spec) for factor in (x, w))
     if is_sharded or dtype not in FLOATS:
-        return _by_xla(x, w, dtype)
+        return _by_xla(x, _Factors(x, w, layer).matrix, dtype)
     x, w = (factor if factor.dtype in FLOATS else factor.astype(dtype) for factor in (x, w))
-    return _project(x, w, _Settings(np.dtype(dtype), implementation))
+    return _project(_Factors(x, w, layer), _Settings(np.dtype(dtype), implementation))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _project(x: Array, w: Array, settings: _Settings) -> Array:
-    return _bind((x, w), settings)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _project(factors: _Factors, settings: _Settings) -> Array:
+    return _bind(factors, settings)
 
 
 @functools.partial(_project.defjvp, symbolic_zeros=True)
 def _project_jvp(settings: _Settings, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (x, w), (dx, dw) = primals, tangents
-    moving = [pair for pair in ((dx, w), (x, dw)) if SymbolicZero not in map(type, pair)]
-    terms = (_by_xla(left, right, settings.dtype) for left, right in moving)
-    return _project(x, w, settings), functools.reduce(jnp.add, terms)
+    (factors,), ((dx, dw, _),) = primals, tangents
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms += [_by_xla(dx, factors.matrix, settings.dtype)]
+    if not isinstance(dw, SymbolicZero):
+        dw = dw if factors.layer is None else dw[factors.layer]
+        terms += [_by_xla(factors.x, dw, settings.dtype)]
+    return _project(factors, settings), functools.reduce(jnp.add, terms)
 
 
 def _by_xla(x: Array, w: Array, dtype: np.dtype) -> Array:
     return jnp.matmul(x.astype(dtype), w.astype(dtype), precision=lax.Precision.HIGHEST)
 
 
-def _lower(factors: tuple[Array, Array], settings: _Settings, platform: str) -> Array:
-    x, w = factors
+def _lower(factors: _Factors, settings: _Settings, platform: str) -> Array:
+    x, w, layer = factors
 
     def attempt(implementation: str) -> Array:
         if implementation not in NATIVE:
-            return _by_xla(x, w, settings.dtype)
+            return _by_xla(x, factors.matrix, settings.dtype)
         if any(jax.export.is_symbolic_dim(size) or size == 0 for size in x.shape + w.shape):
             raise choice.Refused("it takes no empty or symbolic axis")
+        rows = x.reshape(-1, x.shape[-1])
         if implementation == "cpu":
-            return cpu.matmul(Operands(x, w), _options(settings.dtype))
-        y = _on_hopper(implementation, x.reshape(-1, len(w)), w, settings.dtype)
+            inputs = {"x": rows, "w": w} | ({} if layer is None else {"layer": layer})
+            y = cpu.product(inputs, w.shape[-1], settings.dtype, transpose_w=False)
+        else:
+            y = _on_hopper(implementation, rows, factors.matrix, settings.dtype)
         return y.reshape(_result(factors, settings).shape)
 
     among = (*NATIVE, "reference")
@@ -111,17 +131,16 @@ def _options(dtype: np.dtype) -> Options:
     return Options(False, dtype, dtype, None, tuning.DEFAULT)
 
 
-def _result(factors: tuple[Array, Array], settings: _Settings) -> jax.ShapeDtypeStruct:
-    x, w = factors
-    return jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), settings.dtype)
+def _result(factors: _Factors, settings: _Settings) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*factors.x.shape[:-1], factors.w.shape[-1]), settings.dtype)
 
 
-def _title(factors: tuple[Array, Array], settings: _Settings) -> str:
-    return "projection of {} by {}".format(*map(account.spelled, factors))
+def _title(factors: _Factors, settings: _Settings) -> str:
+    return f"projection of {account.spelled(factors.x)} by {account.spelled(factors.w)}"
 
 
-def _batch(factors: tuple[Array, Array], batched: tuple[bool, bool], settings: _Settings) -> Array:
-    if batched[1]:
+def _batch(factors: _Factors, batched: _Factors, settings: _Settings) -> Array:
+    if batched.w or batched.layer:
         return one_call_each(lambda one: _bind(one, settings), factors, batched)
     return _bind(factors, settings)
 

@@ -74,6 +74,15 @@ def index_in_stack(layer: Any, num_layers: int) -> jax.Array:
     return jnp.clip(jnp.where(layer < 0, layer + num_layers, layer), 0, num_layers - 1)
 
 
+def at_layer(stacks: Any, layer: Any) -> Any:
+    def at(stack: jax.Array) -> jax.Array:
+        # Untied from the index, XLA:CPU would widen a whole stack of narrow floats before the loop.
+        stack, index = lax.optimization_barrier((stack, layer))
+        return stack[index]
+
+    return jax.tree.map(at, stacks)
+
+
 def check_countable(what: str, count: int) -> None:
     if not jax.export.is_symbolic_dim(count) and count > INT32_MAX:
         raise ValueError(f"a call takes at most 2^31 - 1 {what}; got {count}: split it")

@@ -51,6 +51,33 @@ def test_it_transforms_as_a_plain_product_does():
         np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("implementation", NATIVE)
+def test_a_layer_of_a_stack_has_the_bits_of_its_slice(implementation):
+    x, stack = normal((3, 256)), normal((4, 256, 32), "bfloat16")
+    run = jax.jit(lambda x, w, layer=None: project(x, w, FLOAT32, implementation, layer))
+    with jax.default_device(devices_for(implementation)[0]):
+        np.testing.assert_array_equal(run(x, stack, np.int32(2)), run(x, stack[2]))
+
+
+def test_the_cpu_reads_a_stack_where_it_lies():
+    run = jax.jit(lambda x, w, layer: project(x, w, FLOAT32, "cpu", layer))
+    with jax.default_device(devices_for("cpu")[0]):
+        compiled = run.lower(normal((1, 256)), normal((4, 256, 128)), np.int32(2)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 128
+
+
+def test_a_stack_transforms_as_its_slice_does():
+    def results(product):
+        x, stack, layers = normal((3, 4)), jnp.asarray(normal((5, 4, 2))), jnp.array([4, 1])
+        gradients = jax.grad(lambda x, w: jnp.sum(product(x, w, layers[1]) ** 2), (0, 1))
+        return gradients(x, stack), jax.vmap(product, (None, None, 0))(x, stack, layers)
+
+    got = jax.jit(lambda: results(lambda x, w, layer: project(x, w, FLOAT32, None, layer)))()
+    want = jax.jit(lambda: results(lambda x, w, layer: x @ w[layer]))()
+    for ours, theirs in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, strict=True)
+
+
 @pytest.mark.parametrize("name", ["xla", "reference"])
 def test_a_block_that_names_no_kernel_gets_none(name):
     run = jax.jit(lambda x, w: project(x, w, FLOAT32, name))

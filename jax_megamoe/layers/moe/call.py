@@ -8,13 +8,13 @@ from jax import Array, P
 
 from jax_megamoe.layers.mesh import run_on_ranks, shard_like, token_axes, varying_where_reduced
 from jax_megamoe.layers.moe.config import MoEConfig
-from jax_megamoe.layers.moe.part import Rank, at_layer
+from jax_megamoe.layers.moe.part import Rank
 from jax_megamoe.layers.moe.places import PLACED
 from jax_megamoe.layers.moe.router import Routing, Tokens
 from jax_megamoe.layers.state import Arrays
 from jax_megamoe.moe.callables import as_static, with_arguments
 from jax_megamoe.moe.experts import BIASES, MATRICES
-from jax_megamoe.runtime.arguments import index_in_stack
+from jax_megamoe.runtime.arguments import at_layer, index_in_stack
 from jax_megamoe.runtime.axes import Axes, are_mesh_axes
 
 
@@ -94,7 +94,7 @@ def _on_rank(
 ) -> tuple[Array, Routing]:
     arrays, arguments = varying_where_reduced((arrays, arguments))
     weights = config.weights_in(arrays)
-    stacks = [weight for weight in weights if weight.layered]
+    stacks = [weight for weight in weights if weight.layered and weight.name != "router"]
     for prefix in ("", PLACED, "shared_"):
         names = [prefix + name for name in MATRICES + BIASES]
         if all(w.layered for w in weights if w.name in names):  # or else a scan has sliced some

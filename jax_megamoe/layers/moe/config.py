@@ -58,7 +58,7 @@ class MoEConfig(SharedExperts, Places, Projections, Router, Norms):
         # Not zeros, where an activation may have no finite slope. Shared experts see these tokens.
         x = tokens.unless_padding(tokens.x, 1)
 
-        routing, joint_weights = self.route(arrays, x, tokens)
+        routing, joint_weights = self.route(arrays, x, tokens, rank.layer)
         shared_weights = self.weigh_shared(arrays, x, joint_weights)
 
         x = x.astype(self.dtype or (x.dtype if self.quantize else jnp.result_type(x, arrays["up"])))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jax_megamoe.layers.base import frozen
 from jax_megamoe.layers.mesh import as_entry
-from jax_megamoe.layers.moe.part import Part, Rank, at_layer
+from jax_megamoe.layers.moe.part import Part, Rank
 from jax_megamoe.layers.state import Weight, fetch
 from jax_megamoe.moe.activations import Activation, SwiGLU
 from jax_megamoe.moe.api import mega_moe
@@ -19,7 +19,7 @@ from jax_megamoe.moe.experts import BIASES, MATRICES, Experts, is_stacked, matri
 from jax_megamoe.quant import dequantize, format_named, quantize_as
 from jax_megamoe.quant.formats import FP8
 from jax_megamoe.quant.qtypes import E4M3
-from jax_megamoe.runtime.arguments import FLOATS
+from jax_megamoe.runtime.arguments import FLOATS, at_layer
 from jax_megamoe.runtime.axes import Axes, all_gather, as_axes, tracked_axes, varying_axes
 from jax_megamoe.runtime.bits import picked
 from jax_megamoe.runtime.rows import NARROW, ROW_BLOCK

@@ -1,10 +1,9 @@
 """What all parts of an MoE block know: its sizes, and those of a stack of blocks."""
 
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-from jax import Array, lax
+from jax import Array
 
 from jax_megamoe.layers.base import LayerConfig, frozen
 from jax_megamoe.layers.state import Arrays
@@ -29,15 +28,6 @@ class Part(LayerConfig):
 class Rank(NamedTuple):
     """What one rank has in a call, besides its tokens."""
 
-    arrays: Arrays  # One layer's state, but for stacks of experts, which `mega_moe` reads in place.
+    arrays: Arrays  # One layer's state. Stacks of experts and of routers are read where they lie.
     layer: Array | None
     unsplit: Axes  # The experts' axes along which the ranks have yet to share out their tokens.
-
-
-def at_layer(stacks: Any, layer: Any) -> Any:
-    def at(stack: Array) -> Array:
-        # Untied from the index, XLA:CPU would widen a whole stack of narrow floats before the loop.
-        stack, index = lax.optimization_barrier((stack, layer))
-        return stack[index]
-
-    return jax.tree.map(at, stacks)

@@ -46,16 +46,17 @@ def projected(
     x: Array,
     implementation: str | None = None,
     dtype: DTypeLike | None = None,
+    layer: Array | None = None,
 ) -> Array:
     """`x` times the matrix of that name, plus its bias, as far as the block has them.
 
-    Both are taken in `dtype`, or else in that of `x`.
+    Both are taken in `dtype`, or else in that of `x`. `layer` picks from a stack of matrices.
     """
     dtype = jnp.dtype(dtype or x.dtype)
     if (matrix := arrays.get(name)) is not None:
         # A float32 product takes a narrower matrix as it is.
         matrix = matrix if dtype == jnp.float32 else matrix.astype(dtype)
-        x = project(x, matrix, dtype, implementation)
+        x = project(x, matrix, dtype, implementation, layer if matrix.ndim == 3 else None)
     if (bias := arrays.get(f"{name}_bias")) is not None:
         bias = rounded(rounded(bias).astype(dtype))
         x = rounded(rounded(x) + lax.broadcast_to_rank(bias, x.ndim))

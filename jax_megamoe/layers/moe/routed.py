@@ -13,7 +13,7 @@ from jax.nn.initializers import zeros
 from jax_megamoe.layers.base import frozen, is_number, lecun_normal, optional
 from jax_megamoe.layers.mesh import as_entry, own_block
 from jax_megamoe.layers.moe.experts import AnyExperts, experts_of, sides
-from jax_megamoe.layers.moe.part import Rank, at_layer
+from jax_megamoe.layers.moe.part import Rank
 from jax_megamoe.layers.moe.projections import Projections
 from jax_megamoe.layers.moe.router import Routing
 from jax_megamoe.layers.state import Weight
@@ -21,6 +21,7 @@ from jax_megamoe.moe.exchange import checked_exchange
 from jax_megamoe.moe.experts import MATRICES, is_stacked
 from jax_megamoe.moe.lora import LoRA
 from jax_megamoe.moe.operands import ExchangeName
+from jax_megamoe.runtime.arguments import at_layer
 from jax_megamoe.runtime.axes import Axes
 from jax_megamoe.runtime.repeatable import ordered_sum, rounded, scaled
 

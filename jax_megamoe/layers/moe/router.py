@@ -135,11 +135,13 @@ class Router(Norms):
             mask = _per_token("mask", mask, x, "a bool or integer", ("bool", "integral")) != 0
         return Tokens(x, token_ids, mask, topk_ids)
 
-    def route(self, arrays: Arrays, x: Array, tokens: Tokens) -> tuple[Routing, Array]:
+    def route(
+        self, arrays: Arrays, x: Array, tokens: Tokens, layer: Array | None = None
+    ) -> tuple[Routing, Array]:
         """The routing of `x`, and the joint weights `[..., num_joint]`."""
         if "router" in self.norms:
             x = self.normed(arrays, "router", x, jnp.float32)
-        all_logits = self.logits(arrays, "router", x)
+        all_logits = self.logits(arrays, "router", x, layer)
         if self.logit_scale != 1:
             all_logits = scaled(all_logits, self.logit_scale)
         if cap := self.logit_cap:
@@ -158,9 +160,9 @@ class Router(Norms):
         real = tokens.unless_padding
         return Routing(real(ids, -1), real(weights), real(logits)), joint_weights
 
-    def logits(self, arrays: Arrays, name: str, x: Array) -> Array:
+    def logits(self, arrays: Arrays, name: str, x: Array, layer: Array | None = None) -> Array:
         """`x` through the router of that name, in float32."""
-        return projected(arrays, name, x, self.implementation, jnp.float32)
+        return projected(arrays, name, x, self.implementation, jnp.float32, layer)
 
     def add_identity_experts(self, y: Array, x: Array, chosen: Routing) -> Array:
         """`y` plus their share of `x`. `mega_moe` skips their ids."""
