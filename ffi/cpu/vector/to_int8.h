@@ -31,9 +31,9 @@ struct ToBytes<kCodes, kUnsigned> : DecoderBase<2> {
       [](int code) { return Table<kCodes>::kIntegers[code % 16] + kOffset; });
 
   MEGAMOE_INLINE Bits operator[](int step) const {
-    const Bits codes = packs >> 4 * step & 0x0F0F0F0F;
-    if constexpr (kCodes == Dtype::kS4 && kUnsigned) return codes ^ 0x08080808;
-    return Bits(look_up_bytes(load<Bytes>(&kTable), Bytes(codes)));
+    constexpr bool kNeedsNoTable = kCodes == Dtype::kS4 && kUnsigned;
+    const Bits codes = (packs ^ kNeedsNoTable * 0x88888888) >> 4 * step & 0x0F0F0F0F;
+    return kNeedsNoTable ? codes : Bits(look_up_bytes(load<Bytes>(&kTable), Bytes(codes)));
   }
 };
 
