@@ -47,7 +47,6 @@ nav:
   - Start:
       - index.md
       - install.md
-      - changelog.md
   - Tutorial:
       - tutorial.md
   - Guides:
@@ -87,6 +86,7 @@ nav:
       - reference/accuracy.md
       - reference/performance.md
       - reference/status.md
+      - changelog.md
   - Internals:
       - internals/architecture.md
       - internals/cpu.md

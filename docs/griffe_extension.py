@@ -18,6 +18,13 @@ class ApiPages(griffe.Extension):
         if obj.docstring:
             obj.docstring.value = re.sub("(?m)^Example:$", "Examples:", obj.docstring.value)
 
+    def on_function_instance(self, *, func: griffe.Function, **_: Any) -> None:
+        """A default that names a constant of the module is shown as that constant's value."""
+        for parameter in func.parameters:
+            constant = func.module.members.get(str(parameter.default))
+            if isinstance(constant, griffe.Attribute):
+                parameter.default = constant.value
+
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         for name in GENERATED:
             live = inspect.signature(pkgutil.resolve_name(pkg[name].path)).parameters.values()

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["CONSTANTS", "MoE", "Routing", "RowParallelLinear"]
 
 CONSTANTS = "constants"
-"""The collection that is saved but not trained: quantised kernels, choice bias, hash table."""
+"""The collection that is saved but not trained: quantised matrices, choice bias, hash table."""
 
 Config = TypeVar("Config", bound=LayerConfig)
 Path: TypeAlias = str | os.PathLike

@@ -35,7 +35,7 @@ _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
 class Constant(nnx.Variable):
-    """State that is saved but not trained: quantised kernels, choice bias, hash table."""
+    """State that is saved but not trained: quantised matrices, choice bias, hash table."""
 
 
 class _Layer(nnx.Module):
@@ -54,7 +54,7 @@ class _Layer(nnx.Module):
         super().__setattr__(name, value)
 
     def quantize(self, format: Quantize = "fp8") -> None:
-        """Converts the kernels to what `quantize=format` holds, from floats or another format."""
+        """Converts the matrices to what `quantize=format` holds, from floats or another format."""
         arrays, before = self._arrays(), self.config.weights()
         self.config = replace(self.config, quantize=True if format == "fp8" else format)
         after = {weight.name: weight for weight in self.config.weights()}
@@ -136,13 +136,13 @@ class MoE(_Layer):
     **Dtypes and formats**
 
     - `dtype=None`: the dtype of the computation and the result. `None` promotes the input with the
-      float kernels, as flax does. With `quantize`, it is the input's dtype.
-    - `param_dtype=float32`: the dtype of the trainable parameters.
-    - `quantize=False`: keeps the kernels frozen in a format, such as `"fp8"`, `"mxfp4"`, `"int4"`
-      or `"int8"`. `True` is `"fp8"`. A tuple of `(kernel, format)` pairs quantises only those,
-      and must name all of an expert's kernels or none.
+      float matrices, as flax does. With `quantize`, it is the input's dtype.
+    - `param_dtype=float32`: the dtype of the trainable parameters. Adapters are always float32.
+    - `quantize=False`: keeps the matrices frozen in a format, such as `"fp8"`, `"mxfp4"`, `"int4"`
+      or `"int8"`. `True` is `"fp8"`. A tuple of `(matrix, format)` pairs quantises only those,
+      and must name all of an expert's matrices or none.
     - `compute_dtype=None`: what the inputs of the products are rounded to, as in `mega_moe`. Float
-      kernels are rounded to it in each call, and stay trainable.
+      matrices are rounded to it in each call, and stay trainable.
     - `kernel_init=lecun_normal()`, `bias_init=zeros`: the initialisers. `kernel_init` sees one
       matrix at a time, as `(in, out)`. The layer does not keep its initialisers.
 
@@ -276,7 +276,10 @@ class MoE(_Layer):
         save_moe(folder, self.config, self._arrays(), source, layer, **options)
 
     def save_adapters(self, path: Path, source: Source, layer: Layers, **options: Any) -> None:
-        """Writes a PEFT folder, for `from_pretrained(source, layer, adapters=path)`."""
+        """Writes a PEFT folder, for `from_pretrained(source, layer, adapters=path)`.
+
+        The arguments are those of `checkpoints.save_adapters`.
+        """
         from jax_megamoe.checkpoints import save_adapters
 
         save_adapters(path, self.config, self._arrays(), source, layer, **options)
@@ -300,7 +303,7 @@ class MoE(_Layer):
         self._become(*placed_again(self.config, self._arrays(), placement))
 
     def quantize(self, format: Quantize = "fp8") -> None:
-        """Converts the kernels to what `quantize=format` holds, from floats or another format."""
+        """Converts the matrices to what `quantize=format` holds, from floats or another format."""
         plan, before = self.config.checked_plan(self._arrays()), self.config.plan_weights()
         super().quantize(format)
         for weight in before:  # Which echoes the plan has depends on what is trainable.

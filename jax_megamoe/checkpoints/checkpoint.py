@@ -18,6 +18,9 @@ INDEX = "model.safetensors.index.json"
 class Checkpoint(Files):
     """A model in safetensors form, in a folder or on the Hugging Face Hub.
 
+    `checkpoint.config` is its config.json as a dict. `checkpoint[name]` is a tensor, as a read-only
+    NumPy array whose parts are read from disk as you use them. `name in checkpoint` tests for one.
+
     Example:
         >>> checkpoint = Checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct")
         >>> checkpoint.config["hidden_size"], checkpoint["model.norm.weight"].shape

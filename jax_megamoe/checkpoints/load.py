@@ -48,8 +48,9 @@ def load_moe(
         repo_or_folder: a Hub name, a folder, or an open `Checkpoint`.
         layer: counted from 0, as in the tensors' names. A sequence of layers gives a stack.
         quantize: "stored" changes no weight: it keeps the checkpoint's formats, which the config's
-            `quantize` then names, or gives floats where one block cannot hold those. The name of a
-            format, such as "int4", rounds the experts to it. True is "fp8", and False gives floats.
+            `quantize` then names. If one matrix's experts differ in format, or the layer lacks
+            that format, you get the same values as floats. The name of a format, such as "int4",
+            rounds the experts to it. True is "fp8", and False gives floats.
         dtype: the dtype of the computation, and the default for `param_dtype`.
         param_dtype: the dtype of the float weights. With neither dtype, it is the widest that they
             are stored in, and dequantised ones count as float32. With `quantize=False` and a

@@ -137,8 +137,9 @@ def _write_adapters(into: Destination, state_of: StateOf) -> None:
         if others := entries_that_differ(block, config, state_of(block.layer)):
             raise ValueError(
                 f"the block's {', '.join(others)} and that of layer {block.layer} in {base.name} "
-                "differ, so the adapters alone would not give it back: use save_pretrained, with "
-                "merge=False to keep them apart"
+                "differ, so the adapters alone would not give it back. Check that `layer` names "
+                "what you loaded. If you trained those weights, use save_pretrained, with "
+                "merge=False to keep the adapters apart"
             )
         tuned[block.layer] = adapters.of_block(config, state_of(block.layer), options)
         base.release()

@@ -25,7 +25,9 @@ class Tuning:
         lead: How many bands gate-and-up runs ahead of down. -1 chooses by shape.
         scratch_budget: Bytes of scratch above which the MoE takes its tokens in chunks.
         window: How many bands of rows are fetched ahead of the finished ones. 0 chooses by shape.
-        routing: "unsorted", "sorted" or "sorted_together", as in ffi/gpu/moe/routing.h; or "auto".
+        routing: How the kernel groups slots by expert. "unsorted" suits a few tokens, "sorted" has
+            each block of threads sort them all, and "sorted_together" shares that work out.
+            "auto" chooses by shape.
     """
 
     variant: str = "auto"

@@ -68,7 +68,8 @@ class Modules:
     Attributes:
         block: the block's name in its layer.
         parameters: the stacks of gated experts, in the order in which their module has them.
-        swapped: PEFT takes their outputs for inputs, as they are `[in, out]` and do not say so.
+        swapped: whether transformers stores those stacks as `[in, out]` without marking them so.
+            PEFT then exchanges the roles of an adapter's two factors.
         layers: what comes before a layer's number in a text model.
         inner_layers: and in a multimodal one.
     """
