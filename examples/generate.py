@@ -1,7 +1,7 @@
 """Streams Granite's answer to a question, with every MoE layer going through `mega_moe`.
 
 python examples/generate.py "What is the capital of France?"
-python examples/generate.py --format int4 --rows int8
+python examples/generate.py --format int4
 python examples/generate.py --expert-parallel 4
 python examples/generate.py --adapters adapters
 """
@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--rows",
         choices=ROWS,
-        help="what tokens and intermediates are rounded to: by default e4m3 for fp8, else bf16",
+        help="what tokens and intermediates are rounded to: by default what is fastest",
     )
     parser.add_argument("--adapters", help="a PEFT folder or Hub name, as from finetune.py")
     parser.add_argument("--implementation", help="of mega_moe; by default the fastest that runs")
@@ -70,7 +70,9 @@ def settle_format(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None
         arguments.format = tuned.format or "bf16"
         arguments.rows = arguments.rows or next(rows, None)
     arguments.format = arguments.format or "fp8"
-    arguments.rows = arguments.rows or ("e4m3" if arguments.format == "fp8" else "bf16")
+    fastest = {"fp8": "e4m3", "bf16": "bf16"}
+    otherwise = "int8" if jax.default_backend() == "cpu" else "bf16"
+    arguments.rows = arguments.rows or fastest.get(arguments.format, otherwise)
 
 
 def expert_mesh(ranks: int, num_experts: int) -> jax.sharding.Mesh | None:

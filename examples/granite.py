@@ -24,7 +24,7 @@ NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXPERT_AXIS = "ep"
 FORMATS = ("bf16", "fp8", "mxfp4", "int4", "int8")
 
-_WIDTH_STEP = 16  # Hopper's matmul takes multiples of this, and Granite has 49,155 tokens.
+_WIDTH_STEP = 16  # Hopper multiplies multiples of this, and Granite has 49,155 tokens.
 
 
 class Settings(NamedTuple):
@@ -59,7 +59,7 @@ class Granite:
 
 
 class Cache(NamedTuple):
-    """Keys `[layers, heads, positions, size]`, and values with the last two axes swapped."""
+    """Both are `[layers * heads, positions, size]`, in float16."""
 
     keys: Array
     values: Array
@@ -71,7 +71,7 @@ def load(
     format: str | None = None,
     compute_dtype: DTypeLike | None = None,
     fp8_experts: bool = True,
-    int8_dense: bool = True,
+    round_dense: bool = True,
     num_layers: int | None = None,
     mesh: Mesh | None = None,
     **options: Any,
@@ -82,8 +82,8 @@ def load(
         format: of the experts, one of `FORMATS`. Without it they are FP8, or with
             `fp8_experts=False` the checkpoint's own floats.
         compute_dtype: of the experts' rows, as in `mega_moe`. The hidden states are float32.
-        int8_dense: keeps the attention matrices and the embedding in one byte each, with a scale
-            per row, since decoding is bound by reading weights.
+        round_dense: quantises the attention matrices and the embedding too, by `dense_format`,
+            since decoding is bound by reading weights. Otherwise they are float32.
         **options: of `MoE.from_pretrained`, such as `implementation`, `lora_rank` and `adapters`.
     """
     if not isinstance(checkpoint, Checkpoint):
@@ -95,7 +95,6 @@ def load(
         numbers,
         quantize=False if format == "bf16" else format or fp8_experts,
         param_dtype=jnp.bfloat16 if format == "bf16" else None,
-        router_dtype=jnp.float32,
         compute_dtype=compute_dtype,
         mesh=mesh,
         **options,
@@ -104,8 +103,10 @@ def load(
     def read(*names: str) -> np.ndarray:
         return np.concatenate([checkpoint[f"{name}.weight"] for name in names])
 
-    def dense(matrix: np.ndarray) -> Array | mm.QArray:
-        return mm.quantize(matrix, jnp.int8, (1, None)) if int8_dense else matrix.astype("float32")
+    def dense(name: str, matrix: np.ndarray) -> Array | mm.QArray:
+        if round_dense:
+            return mm.quantize(matrix, dense_format(name, format))
+        return matrix.astype(np.float32)
 
     def gain(name: str) -> np.ndarray:
         return checkpoint[f"{name}.weight"].astype(np.float32)
@@ -113,18 +114,23 @@ def load(
     def layer(prefix: str) -> dict[str, Any]:
         return {
             "attention_norm": gain(f"{prefix}.input_layernorm"),
-            "qkv": dense(read(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))),
-            "out": dense(read(f"{prefix}.self_attn.o_proj")),
+            "qkv": dense("qkv", read(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))),
+            "out": dense("out", read(f"{prefix}.self_attn.o_proj")),
             "moe_norm": gain(f"{prefix}.post_attention_layernorm"),
         }
 
     layers = _stack([layer(f"model.layers.{number}") for number in numbers])
     padding = ((0, -settings.vocab_size % _WIDTH_STEP), (0, 0))
-    embedding = dense(np.pad(read("model.embed_tokens"), padding))
+    embedding = dense("embedding", np.pad(read("model.embed_tokens"), padding))
     everywhere = mesh and NamedSharding(mesh, jax.P())
     return Granite(
         *jax.device_put((embedding, gain("model.norm"), layers), everywhere), moe, settings
     )
+
+
+def dense_format(name: str, format: str | None) -> str:
+    """4 bits beside 4-bit experts, but for "qkv", where they would cost 7% of perplexity."""
+    return "int4" if format in ("int4", "mxfp4") and name != "qkv" else "int8"
 
 
 def generate(model: Granite, prompt: list[int], max_tokens: int) -> Iterator[int]:
@@ -145,13 +151,13 @@ def generate(model: Granite, prompt: list[int], max_tokens: int) -> Iterator[int
 @jax.jit
 def logits(model: Granite, tokens: Array, mask: Array | None = None) -> Array:
     """`[T, vocabulary]`, for a whole text. `mask` is false for any padding after it."""
-    return _head(model, _decoder(model, empty_cache(model, len(tokens)), tokens, 0, mask)[0])
+    return _head(model, _decoder(model, tokens, None, None, mask)[0])
 
 
 @jax.jit
 def moe_inputs(model: Granite, tokens: Array) -> Array:
     """What each MoE block sees of a text: `[layers, T, hidden]`."""
-    return _decoder(model, empty_cache(model, len(tokens)), tokens, 0)[2]
+    return _decoder(model, tokens)[2]
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
@@ -170,26 +176,25 @@ def sample_text(checkpoint: Checkpoint, count: int) -> np.ndarray:
 
 
 def empty_cache(model: Granite, positions: int) -> Cache:
-    layers, hidden = model.layers["moe_norm"].shape
-    heads, kv_heads = model.settings.num_attention_heads, model.settings.num_key_value_heads
-    size = hidden // heads
-    shapes = (layers, kv_heads, positions, size), (layers, kv_heads, size, positions)
+    settings, layers = model.settings, model.moe.config.num_layers
+    positions += -positions % _WIDTH_STEP
+    shape = layers * settings.num_key_value_heads, positions, _head_size(model)
     everywhere = model.mesh and NamedSharding(model.mesh, jax.P())
-    return Cache(*(jnp.zeros(shape, jnp.float32, device=everywhere) for shape in shapes))
+    return Cache(*(jnp.zeros(shape, jnp.float16, device=everywhere) for _ in range(2)))
 
 
 @partial(jax.jit, donate_argnames="cache")
 def _prefill(model: Granite, cache: Cache, tokens: Array) -> Cache:
-    return _decoder(model, cache, tokens, 0)[1]
+    return _decoder(model, tokens, cache)[1]
 
 
 @partial(jax.jit, donate_argnames="cache")
 def _decode(model: Granite, cache: Cache, token: Array, position: Array) -> tuple[Array, Cache]:
-    x, cache, _ = _decoder(model, cache, token, position)
+    x, cache, _ = _decoder(model, token, cache, position)
     return jnp.argmax(_head(model, x), axis=-1), cache
 
 
-def _decoder(model: Granite, *args: Any) -> tuple[Array, Cache, Array]:
+def _decoder(model: Granite, *args: Any) -> tuple[Array, Cache | None, Array]:
     if model.mesh is None:
         return _decoder_on_rank(model, *args)
     # Each rank has all the tokens and its own experts, and the block sums over the ranks.
@@ -199,58 +204,83 @@ def _decoder(model: Granite, *args: Any) -> tuple[Array, Cache, Array]:
 
 
 def _decoder_on_rank(
-    model: Granite, cache: Cache, tokens: Array, start: Array, mask: Array | None = None
-) -> tuple[Array, Cache, Array]:
-    """Runs `tokens`, which stand at positions from `start` on, through every layer."""
-    settings = model.settings
-    rotation = _rotation(settings, start + jnp.arange(len(tokens)), cache.keys.shape[-1])
+    model: Granite,
+    tokens: Array,
+    cache: Cache | None = None,
+    position: Array | None = None,
+    mask: Array | None = None,
+) -> tuple[Array, Cache | None, Array]:
+    """Runs the start of a text through every layer, or else one token at `position`."""
+    settings, layers = model.settings, model.layers
+    start = 0 if position is None else position
+    rotation = _rotation(settings, start + jnp.arange(len(tokens)), _head_size(model))
 
-    # A slice of the experts would be a copy. Adapters are sliced, so that their gradients are too.
+    # A slice of a stack would be a copy. Adapters are sliced, so that their gradients are too.
     graph, adapters, stacks = nnx.split(model.moe, nnx.LoRAParam, ...)
 
-    def block(carry: tuple[Array, Cache], step: tuple) -> tuple[tuple, Array]:
-        (x, cache), (index, layer, own_adapters) = carry, step
+    def block(carry: tuple[Array, Cache | None], step: tuple) -> tuple[tuple, Array]:
+        (x, cache), (index, own_adapters) = carry, step
 
-        def linear(x: Array, name: str) -> Array:
-            # Taking a layer's matrix from the stack copies it, which would dominate one token.
-            is_decoding = len(x) == 1
-            return (
-                _linear_at(x, model.layers[name], index) if is_decoding else _linear(x, layer[name])
-            )
+        normed = _rms_norm(settings, x, layers["attention_norm"][index])
+        q, k, v = _heads(settings, _linear_at(model, normed, "qkv", index), rotation)
+        cache = cache and _remember(cache, Cache(k, v), index, start)
+        mixed = _attend(q, k, v) if position is None else _attend_to(cache, q, index, position)
+        mixed = jnp.moveaxis(mixed, 2, 0).reshape(x.shape)
+        x += settings.residual_multiplier * _linear_at(model, mixed, "out", index)
 
-        qkv = linear(_rms_norm(settings, x, layer["attention_norm"]), "qkv")
-        mixed, cache = _attend(settings, qkv, rotation, cache, index, start)
-        x += settings.residual_multiplier * linear(mixed, "out")
-
-        moe_input = _rms_norm(settings, x, layer["moe_norm"])
+        moe_input = _rms_norm(settings, x, layers["moe_norm"][index])
         moe = nnx.merge(graph, own_adapters, stacks)
         x += settings.residual_multiplier * moe(moe_input, layer=index, mask=mask)
         return (x, cache), moe_input
 
     rows = jax.tree.map(lambda leaf: leaf[tokens], model.embedding)
     x = settings.embedding_multiplier * _as_float(rows)
-    indices = jnp.arange(len(cache.keys))
-    (x, cache), seen = lax.scan(block, (x, cache), (indices, model.layers, adapters))
+    indices = jnp.arange(model.moe.config.num_layers)
+    (x, cache), seen = lax.scan(block, (x, cache), (indices, adapters))
     return x, cache, seen
 
 
-def _attend(
-    settings: Settings, qkv: Array, rotation: tuple, cache: Cache, layer: Array, start: Array
-) -> tuple[Array, Cache]:
-    count, (_, kv_heads, positions, size) = len(qkv), cache.keys.shape
-    heads = qkv.reshape(count, -1, size).swapaxes(0, 1)
-    rotated = _rotate(heads[:-kv_heads], *rotation)
-    q, k, v = rotated[:-kv_heads], rotated[-kv_heads:], heads[-kv_heads:]
-    cache = Cache(
-        lax.dynamic_update_slice(cache.keys, k[None], (layer, 0, start, 0)),
-        lax.dynamic_update_slice(cache.values, v.mT[None], (layer, 0, 0, start)),
-    )
-    q = q.reshape(kv_heads, -1, count, size) * settings.attention_multiplier
-    scores = jnp.einsum("hgtk,hpk->hgtp", q, cache.keys[layer])
-    visible = jnp.arange(positions) <= start + jnp.arange(count)[:, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-    mixed = jnp.einsum("hgtp,hkp->hgtk", weights, cache.values[layer])
-    return jnp.moveaxis(mixed, 2, 0).reshape(count, -1), cache
+def _head_size(model: Granite) -> int:
+    return len(model.norm) // model.settings.num_attention_heads
+
+
+def _heads(settings: Settings, qkv: Array, rotation: tuple) -> tuple[Array, Array, Array]:
+    """Keys and values `[heads, T, size]`, and the queries of each head, `[heads, n, T, size]`."""
+    count = settings.num_key_value_heads
+    heads = qkv.reshape(len(qkv), settings.num_attention_heads + 2 * count, -1).swapaxes(0, 1)
+    rotated = _rotate(heads[:-count], *rotation)
+    q, k, v = rotated[:-count], rotated[-count:], heads[-count:]
+    return q.reshape(count, -1, *k.shape[1:]) * settings.attention_multiplier, k, v
+
+
+def _attend(q: Array, k: Array, v: Array) -> Array:
+    """Within a text. It is cut into a few parts, so that none meets the keys of a later one."""
+    count, parts = k.shape[1], []
+    for start in range(0, count, length := max(128, -(-count // 4))):
+        end = min(start + length, count)
+        scores = jnp.einsum("hntk,hpk->hntp", q[:, :, start:end], k[:, :end])
+        visible = jnp.arange(end) <= jnp.arange(start, end)[:, None]
+        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+        parts.append(jnp.einsum("hntp,hpk->hntk", weights, v[:, :end]))
+    return jnp.concatenate(parts, axis=2)
+
+
+def _remember(cache: Cache, new: Cache, layer: Array, start: Array | int) -> Cache:
+    def write(stack: Array, heads: Array) -> Array:
+        place = layer * len(heads), start, 0
+        return lax.dynamic_update_slice(stack, heads.astype(stack.dtype), place)
+
+    return jax.tree.map(write, cache, new)
+
+
+def _attend_to(cache: Cache, q: Array, layer: Array, position: Array) -> Array:
+    """For one token. Each head of the cache is a group, and only those of this layer have rows."""
+    heads, queries, _, size = q.shape
+    sizes = queries * (jnp.arange(len(cache.keys)) // heads == layer)
+    product = partial(mm.ragged_dot, group_sizes=sizes, preferred_element_type=q.dtype)
+    scores = product(q.reshape(-1, size).astype(jnp.float16), cache.keys, transpose_rhs=True)
+    weights = jax.nn.softmax(jnp.where(jnp.arange(scores.shape[1]) <= position, scores, -jnp.inf))
+    return product(weights.astype(jnp.float16), cache.values).reshape(q.shape)
 
 
 def _rotation(settings: Settings, positions: Array, size: int) -> tuple[Array, Array]:
@@ -269,26 +299,25 @@ def _rms_norm(settings: Settings, x: Array, gain: Array) -> Array:
 
 
 def _head(model: Granite, x: Array) -> Array:
-    x = _rms_norm(model.settings, x, model.norm)
-    scores = _linear(x, model.embedding)[:, : model.settings.vocab_size]
-    return scores / model.settings.logits_scaling
+    rows = _rows_for(model, _rms_norm(model.settings, x, model.norm))
+    scores = mm.matmul(rows, model.embedding, transpose_w=True, out_dtype=x.dtype)
+    return scores[:, : model.settings.vocab_size] / model.settings.logits_scaling
 
 
-def _linear(x: Array, matrix: Array | mm.QArray) -> Array:
-    """`x @ matrix.T`."""
-    return mm.matmul(_rows_for(matrix, x), matrix, transpose_w=True, out_dtype=x.dtype)
-
-
-def _linear_at(x: Array, stack: Array | mm.QArray, index: Array) -> Array:
+def _linear_at(model: Granite, x: Array, name: str, index: Array) -> Array:
     """`x @ stack[index].T`, in place: a grouped product in which one group has all the rows."""
+    stack, rows = model.layers[name], _rows_for(model, x)
     sizes = len(x) * jax.nn.one_hot(index, stack.shape[0], dtype=jnp.int32)
-    rows = _rows_for(stack, x)
     return mm.ragged_dot(rows, stack, sizes, transpose_rhs=True, preferred_element_type=x.dtype)
 
 
-def _rows_for(matrix: Array | mm.QArray, x: Array) -> Array:
-    """Tensor cores multiply int8 weights by 16-bit rows."""
-    return x.astype(jnp.bfloat16) if isinstance(matrix, mm.QArray) else x
+def _rows_for(model: Granite, x: Array) -> Array | mm.QArray:
+    """Quantised matrices meet int8 rows if the experts do, and otherwise bfloat16 ones."""
+    if not isinstance(model.embedding, mm.QArray):
+        return x
+    if model.moe.config.compute_dtype == jnp.int8:
+        return mm.quantize(x, jnp.int8, (1, 128))
+    return x.astype(jnp.bfloat16)
 
 
 def _as_float(matrix: Array | mm.QArray) -> Array:

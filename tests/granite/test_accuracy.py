@@ -21,7 +21,7 @@ from jax_megamoe.checkpoints import experts_of, load_moe
 @functools.lru_cache(maxsize=1)
 def real_layer(checkpoint, layer, count):
     """A call's arguments, from the unquantised model, and both oracles' results for them."""
-    model = granite.load(checkpoint, fp8_experts=False, int8_dense=False, num_layers=layer + 1)
+    model = granite.load(checkpoint, fp8_experts=False, round_dense=False, num_layers=layer + 1)
     x = np.asarray(granite.moe_inputs(model, granite.sample_text(checkpoint, count)))[layer]
     routing = mm.route(x @ model.moe.router[layer], model.settings.num_experts_per_tok)
     floats, fp8 = (experts_of(load_moe(checkpoint, layer, quantize=q)[1]) for q in (False, True))
@@ -55,7 +55,7 @@ def test_8_bit_formats_keep_the_perplexity_within_one_percent():
 
 @pytest.mark.long
 def test_the_examples_model_keeps_the_perplexity_within_two_percent():
-    baseline, *results = perplexity.measure(["fp8"], windows=8, int8_dense=True)
+    baseline, *results = perplexity.measure(["fp8"], windows=8, whole=True)
     np.testing.assert_allclose([r.perplexity for r in results], baseline.perplexity, rtol=0.02)
 
 
@@ -65,6 +65,13 @@ def test_int4_loses_no_more_than_q4_0():
     _, ours, _, theirs = perplexity.measure(["int4", perplexity.Q4_0])
     assert ours.rows == theirs.rows and ours.expert_bytes == theirs.expert_bytes
     assert ours.perplexity <= theirs.perplexity * (1 + ours.error / 4)
+
+
+@pytest.mark.long
+def test_the_examples_4_bit_model_loses_less_than_q4_0():
+    pytest.importorskip("gguf")
+    _, *ours, theirs = perplexity.measure(["int4", perplexity.Q4_0], windows=8, whole=True)
+    assert max(result.perplexity for result in ours) < theirs.perplexity
 
 
 def test_int4_rounds_real_experts_as_q4_0_does(checkpoint):

@@ -1,5 +1,6 @@
 """The examples as a user runs them, and their decoder against transformers'."""
 
+import functools
 import pathlib
 import re
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import tokenizers
 from support import tiny_models as tiny
+from support.hlo import Program
 from support.implementations import make_mesh
 from support.tolerance import assert_tokens_close
 
@@ -97,7 +99,8 @@ def test_the_flags_choose_the_format(folder, monkeypatch, capsys, format, rows, 
     monkeypatch.setattr(experts_part, "mega_moe", record)
     flags = ["--format", format, *(["--rows", rows] if rows else [])]
     run_here(monkeypatch, "A", "--model", folder, "--max-tokens", 2, *flags)
-    assert calls == {(weights, generate.ROWS[rows or "bf16"])}
+    is_in_bytes = format == "int4" and jax.default_backend() == "cpu"
+    assert calls == {(weights, generate.ROWS[rows or ("int8" if is_in_bytes else "bf16")])}
     assert f'implementation="{choice.default_platform()}"' in capsys.readouterr().out
 
 
@@ -129,16 +132,36 @@ def test_a_wrong_folder_is_a_one_line_error(tmp_path):
 
 
 def test_the_decoder_matches_transformers(folder):
-    model = granite.load(folder, fp8_experts=False, int8_dense=False)
+    model = granite.load(folder, fp8_experts=False, round_dense=False)
     theirs = tiny.build("granitemoe", **SETTINGS)(tiny.torch.from_numpy(TOKENS)[None].long())
     with jax.default_matmul_precision("highest"):
         assert_tokens_close(granite.logits(model, TOKENS), theirs.logits[0], (1e-4, 1e-4))
 
 
+def test_a_long_text_is_attended_to_in_parts():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 300, 2, 8), np.float32)
+    with jax.default_matmul_precision("highest"):
+        whole = jax.nn.dot_product_attention(q, k, v, scale=1, is_causal=True)
+        ours = granite._attend(q.swapaxes(0, 1)[:, None], k.swapaxes(0, 1), v.swapaxes(0, 1))
+    np.testing.assert_allclose(ours[:, 0].swapaxes(0, 1), whole, atol=1e-5)
+
+
+def test_a_step_copies_neither_a_layers_weights_nor_the_cache(folder):
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = granite.load(folder, format="int4", compute_dtype=np.int8)
+        cache = granite.empty_cache(model, 1 << 12)
+        compiled = granite._decode.lower(model, cache, TOKENS[:1], 5).compile()
+    program = Program(compiled)
+    written = {array.dtype for array in program.arrays_written(at_least=1 << 12)}
+    assert not written & {"s4", "s8"}
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.keys.nbytes
+
+
 def test_decoding_from_the_cache_on_four_ranks_matches_reading_the_whole_text(folder):
     mesh = make_mesh("cpu", (4,), (granite.EXPERT_AXIS,))
-    answer = list(granite.generate(granite.load(folder, fp8_experts=False, mesh=mesh), TOKENS, 6))
-    logits = granite.logits(granite.load(folder, fp8_experts=False), np.append(TOKENS, answer))
+    load = functools.partial(granite.load, folder, fp8_experts=False, round_dense=False)
+    answer = list(granite.generate(load(mesh=mesh), TOKENS, 6))
+    logits = granite.logits(load(), np.append(TOKENS, answer))
     assert np.argmax(logits, axis=-1)[len(TOKENS) - 1 : -1].tolist() == answer
     assert len(set(answer)) > 1
 

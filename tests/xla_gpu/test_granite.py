@@ -26,24 +26,24 @@ def granite(monkeypatch):
 
 
 def shapes_of_the_1b_model(granite, mesh, format):
-    def dense(*shape):
-        return mm.quantize(jnp.zeros(shape), jnp.int8, (1, None))
+    def dense(name, *shape):
+        return mm.quantize(jnp.zeros(shape), granite.dense_format(name, format))
 
     def make():
         layers = {
             "attention_norm": jnp.zeros((LAYERS, HIDDEN)),
-            "qkv": dense(LAYERS, 2 * HIDDEN, HIDDEN),
-            "out": dense(LAYERS, HIDDEN, HIDDEN),
+            "qkv": dense("qkv", LAYERS, 2 * HIDDEN, HIDDEN),
+            "out": dense("out", LAYERS, HIDDEN, HIDDEN),
             "moe_norm": jnp.zeros((LAYERS, HIDDEN)),
         }
         settings = granite.Settings(16, 8, 8, 1e-6, 1.5e6, 12.0, 1 / 64, 0.22, 6.0, VOCABULARY)
-        weights = dense(VOCABULARY + -VOCABULARY % 16, HIDDEN), jnp.zeros(HIDDEN), layers
+        embedding = dense("embedding", VOCABULARY + -VOCABULARY % 16, HIDDEN)
+        weights = embedding, jnp.zeros(HIDDEN), layers
         moe = MoE(
             *(HIDDEN, INTERMEDIATE, EXPERTS, 8),
             num_layers=LAYERS,
             quantize=format != "bf16" and format,
             param_dtype=jnp.bfloat16,
-            router_dtype=jnp.float32,
             compute_dtype=None if format == "fp8" else jnp.bfloat16,
             mesh=mesh if mesh.size > 1 else None,
             rngs=nnx.Rngs(0),
@@ -66,8 +66,9 @@ def test_each_layer_is_one_call_on_the_experts_as_they_lie(granite, step, format
         lowered = granite._decode.lower(model, cache, jax.ShapeDtypeStruct((1,), jnp.int32), 64)
     program = Program(lowered.compile())
 
-    # A layer's two dense matrices, its router and its experts, and for a new token the embedding.
-    assert program.kernel_calls == 4 * LAYERS + (step == "decode")
+    # A layer's two dense matrices, its router and its experts. A new token also meets the layer's
+    # keys and values, and the embedding.
+    assert program.kernel_calls == (6 * LAYERS + 1 if step == "decode" else 4 * LAYERS)
     assert not program.host_waits
     assert program.collectives == ["all-reduce"] * (ranks > 1)
     written = program.arrays_written(at_least=INTERMEDIATE * HIDDEN)
