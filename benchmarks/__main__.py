@@ -1,6 +1,7 @@
 """Runs jax_megamoe beside its peers, prints Markdown tables, and writes JSON and a plot."""
 
 import argparse
+import os
 import pathlib
 import pkgutil
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 import jax
 
 from benchmarks import report
+from benchmarks.goals import GOALS
 from benchmarks.hopper.plan import REHEARSAL, SHORT
 
 PARTS = {
@@ -16,6 +18,7 @@ PARTS = {
         "layer": "benchmarks.cpu:layer",
         "kt-kernel": "benchmarks.kt:layer",
         "formats": "benchmarks.cpu:formats",
+        "bandwidth": "benchmarks.bandwidth:one_token",
         "reference": "benchmarks.cpu:reference",
         "scaling": "benchmarks.cpu:scaling",
         "training": "benchmarks.training:step",
@@ -42,6 +45,15 @@ One for a GPU also takes a `Plan`.
 _ONLY_BY_NAME = {"hopper-layer-alone": "benchmarks.hopper.layer:alone"}
 _BY_NAME = PARTS["cpu"] | PARTS["gpu"] | _ONLY_BY_NAME
 
+_HELD_TO_AVX2 = {
+    "BENCHMARK_INSTRUCTION_SET": "avx2",  # host.py reads it, in each process of a part.
+    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "KT_KERNEL_CPU_VARIANT": "avx2",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
@@ -54,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             sections.append(report.without_timings(section) if rehearse else section)
             print(report.markdown(sections[-1]), flush=True)
             report.write_json(sections, args.out / "benchmarks.json")
+        if name in GOALS and not rehearse:
+            print("Goals:", *GOALS[name], "\n", flush=True)
     if args.plan:  # The hardware script needs no matplotlib, and no peer can fail it.
         return int(any(comparison.ours_failed for comparison in comparisons))
     if comparisons:
@@ -69,6 +83,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each timing")
     parser.add_argument("--out", type=pathlib.Path, default="results", help="folder for the files")
+    parser.add_argument(
+        "--avx2", action="store_true", help="hold us and the peers to it, but for llama.cpp's build"
+    )
     plans = parser.add_mutually_exclusive_group()
     for flag, plan, meaning in (
         ("--short", SHORT, "Hopper parts on the hardware script's few shapes, with no plot"),
@@ -76,6 +93,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     ):
         plans.add_argument(flag, action="store_const", dest="plan", const=plan, help=meaning)
     args = parser.parse_args(argv)
+    if args.avx2:
+        os.environ.update(_HELD_TO_AVX2)
     known = PARTS["gpu"] | _ONLY_BY_NAME if args.plan else _BY_NAME
     if unknown := [name for name in args.parts if name not in known]:
         parser.error(f"parts must be among {', '.join(known)}, got {', '.join(unknown)}")

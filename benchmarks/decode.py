@@ -1,4 +1,4 @@
-"""Granite 3.1 1B decoding on the CPU: examples/generate.py's model beside llama.cpp."""
+"""Granite 3.1 1B on the CPU: examples/generate.py's model beside llama.cpp."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import importlib
 import pathlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -21,39 +21,44 @@ from jax_megamoe.checkpoints import Checkpoint
 
 QUESTION = "What is the capital of France? Describe that city at length."
 NUM_TOKENS = 48
+PROMPT_TOKENS = 512
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
-"""llama.cpp's format for each of ours. Both multiply the experts by rows rounded to int8."""
+"""llama.cpp's format for each of ours. Both multiply them by rows rounded to int8."""
 
+_LONGER = 15  # An answer or a prompt takes a second or more.
 _ROOT = pathlib.Path(__file__).parent.parent
 
 
 def decode(seconds: float) -> Iterator[Section]:
-    """Both answer the same prompt greedily. Loading, compiling and the prompt are not timed."""
-    comparisons = [_compare(format, kind, seconds) for format, kind in PEERS.items()]
+    """Both answer the same prompts greedily. Loading and compiling are not timed."""
+    comparisons = [one for format in PEERS for one in _compare(format, _LONGER * seconds)]
     note = ""
     if "llama.cpp" in comparisons[0].timings:
         note = f"llama.cpp was built with {', '.join(llama_cpp.features(_gguf('Q8_0')))}."
-    title = f"Granite 3.1 1B: one token, over an answer of {NUM_TOKENS}"
+    title = f"Granite 3.1 1B: one token of an answer of {NUM_TOKENS}, and a prompt"
     yield Section(title, comparisons, host.machine(), note=note)
 
 
-def _compare(format: str, kind: str, seconds: float) -> harness.Comparison:
+def _compare(format: str, seconds: float) -> Iterator[harness.Comparison]:
     @functools.cache
     def model() -> Any:
         options = {"format": format, "compute_dtype": jnp.int8, "implementation": "cpu"}
         return example("granite").load(_checkpoint_and_prompt()[0], **options)
 
-    workload = harness.Workload(
-        f"{format} beside {kind}",
-        lambda answer: None if "Paris" in answer else f"it answered {answer!r}",
-    )
-    ours = Contender("examples/generate.py", lambda: _ours(model()))
-    peer = Contender("llama.cpp", functools.partial(_llama_cpp, kind))
-    comparison = harness.compare(workload, ours, [peer], seconds)
-    if comparison.ours is None:
-        return comparison
-    return dataclasses.replace(comparison, **_cost_of_a_token(model()))
+    def compare(name: str, ours: Callable[[Any], Step], peer: Callable[[str], Step]) -> Any:
+        workload = harness.Workload(
+            f"{name}, {format} beside {PEERS[format]}",
+            lambda answer: None if "Paris" in answer else f"it answered {answer!r}",
+        )
+        peers = [Contender("llama.cpp", lambda: peer(PEERS[format]))]
+        example = Contender("examples/generate.py", lambda: ours(model()))
+        return harness.compare(workload, example, peers, seconds)
+
+    token = compare("one token", _ours, _llama_cpp)
+    cost = _cost_of_a_token(model()) if token.ours else {}
+    yield dataclasses.replace(token, **cost)
+    yield compare(f"{PROMPT_TOKENS} of a prompt", _ours_reading, _llama_cpp_reading)
 
 
 def _cost_of_a_token(model: Any) -> dict[str, float]:
@@ -97,6 +102,25 @@ def _llama_cpp(kind: str) -> Step:
     llama_cpp.require_program()
     path, prompt = _gguf(kind), _checkpoint_and_prompt()[1]
     return lambda _: llama_cpp.complete(path, prompt, NUM_TOKENS)
+
+
+def _long_prompt() -> tuple[Any, list[int]]:
+    """The tokenizer, and `PROMPT_TOKENS` tokens that "Paris" should follow."""
+    granite, checkpoint = example("granite"), _checkpoint_and_prompt()[0]
+    tokenizer = granite.tokenizer_of(checkpoint)
+    end = tokenizer.encode("\n\nThe capital of France is").ids
+    return tokenizer, granite.sample_text(checkpoint, PROMPT_TOKENS - len(end)).tolist() + end
+
+
+def _ours_reading(model: Any) -> Step:
+    tokenizer, prompt = _long_prompt()
+    return lambda _: tokenizer.decode([*example("granite").generate(model, prompt, 1)])
+
+
+def _llama_cpp_reading(kind: str) -> Step:
+    llama_cpp.require_program()
+    path, (tokenizer, prompt) = _gguf(kind), _long_prompt()
+    return lambda _: llama_cpp.read(path, tokenizer.decode(prompt), PROMPT_TOKENS)
 
 
 def _gguf(kind: str) -> pathlib.Path:

@@ -14,13 +14,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness import best_seconds
+from benchmarks.harness import Step, best_seconds
 from benchmarks.report import Machine
 from jax_megamoe.runtime import native
 
 CORES = len(os.sched_getaffinity(0))
 
-_READ_BYTES = 1 << 29
+_KERNEL = native.load("cpu")
+INSTRUCTION_SET = os.environ.get("BENCHMARK_INSTRUCTION_SET", _KERNEL.instruction_sets()[0])
+_KERNEL.use_instruction_set(INSTRUCTION_SET)
+
+READ_BYTES = 1 << 29
 _MATMUL_SIDE = 2048
 
 
@@ -29,7 +33,7 @@ def machine() -> Machine:
     model = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text("utf-8"))
     description = (
         f"{CORES} core{'s' * (CORES > 1)} of {model[1] if model else platform.machine()} "
-        f"({native.load('cpu').instruction_sets()[0]}), jax {jax.__version__}"
+        f"({INSTRUCTION_SET}), jax {jax.__version__}"
     )
     return Machine(description, _read_bandwidth(), 2 * _MATMUL_SIDE**3 / _matmul_seconds(), "read")
 
@@ -45,11 +49,20 @@ def confined_to(cores: set[int]) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def _read_bandwidth() -> float:
-    """NumPy's maximum of floats is one vector loop, which waits for nothing but memory."""
-    parts = np.ones((CORES, _READ_BYTES // CORES // 4), np.float32)
+@contextlib.contextmanager
+def reading() -> Iterator[Step]:
+    """A step in which all cores together read `READ_BYTES`.
+
+    NumPy's maximum of floats is one vector loop, which waits for nothing but memory.
+    """
+    parts = np.ones((CORES, READ_BYTES // CORES // 4), np.float32)
     with ThreadPoolExecutor(CORES) as pool:
-        return parts.nbytes / best_seconds(lambda _: [*pool.map(np.max, parts)])
+        yield lambda _: [*pool.map(np.max, parts)]
+
+
+def _read_bandwidth() -> float:
+    with reading() as read:
+        return READ_BYTES / best_seconds(read)
 
 
 def _matmul_seconds() -> float:

@@ -30,6 +30,13 @@ def complete(model: pathlib.Path, prompt: str, num_tokens: int) -> Timed:
     return Timed(run.stdout, float(milliseconds) / 1e3)
 
 
+def read(model: pathlib.Path, prompt: str, num_tokens: int) -> Timed:
+    """The likeliest next token, and its own figure for the seconds that the prompt took."""
+    run = _run(model, prompt, 1)
+    milliseconds = _find(rf"prompt eval time =\s*([\d.]+) ms /\s*{num_tokens} tokens", run.stderr)
+    return Timed(run.stdout, float(milliseconds) / 1e3)
+
+
 def features(model: pathlib.Path) -> list[str]:
     """What this build was compiled to use, which changes its speed severalfold."""
     return re.findall(
@@ -39,7 +46,7 @@ def features(model: pathlib.Path) -> list[str]:
 
 def _run(model: pathlib.Path, prompt: str, num_tokens: int) -> subprocess.CompletedProcess[str]:
     options = {"model": model, "prompt": prompt, "predict": num_tokens, "threads": host.CORES}
-    options |= {"ctx-size": 512, "temp": 0, "device": "none"}
+    options |= {"ctx-size": 1024, "temp": 0, "device": "none"}
     command = [PROGRAM, "--no-conversation", "--no-display-prompt", "--ignore-eos"]
     command += [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return subprocess.run(

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+import jax_megamoe as mm
 from benchmarks import llama_cpp
 from benchmarks.decode import example
 from benchmarks.layers import stored_bytes
 from jax_megamoe.checkpoints import Checkpoint
 from jax_megamoe.nnx import Constant, MoE
-from jax_megamoe.quant import format_named, quantize_as
 from jax_megamoe.runtime.choice import IMPLEMENTATIONS
 
 granite = example("granite")
@@ -63,34 +63,45 @@ def measure(
     formats: Iterable[str] = ROWS,
     windows: int = 16,
     implementation: str | None = None,
-    int8_dense: bool = False,
+    whole: bool = False,
 ) -> Iterator[Result]:
-    """The baseline, then each format, on `windows` runs of `WINDOW` tokens that are read apart."""
+    """The baseline, then each format, on `windows` runs of `WINDOW` tokens that are read apart.
+
+    With `whole`, the other matrices are rounded too: as the example rounds them, or all to Q4_0.
+    """
     checkpoint = Checkpoint(granite.NAME)
     texts = granite.sample_text(checkpoint, windows * WINDOW).reshape(windows, WINDOW)
-    exact = granite.load(checkpoint, format="bf16", compute_dtype=jnp.float32, int8_dense=False)
+    exact = granite.load(checkpoint, format="bf16", compute_dtype=jnp.float32, round_dense=False)
     baseline = list(_predictions(exact, texts))
     yield _result("bf16", exact, baseline, baseline, texts)
 
-    floats = granite.load(checkpoint, format="bf16") if int8_dense else exact
     for format in formats:
-        moe = floats.moe if format == "bf16" else _quantized(floats.moe, format)
+        moe = exact.moe if format == "bf16" else _quantized(exact.moe, format)
+        model = _with_dense_rounded(exact, format) if whole else exact
         for rows in ROWS[format]:
             changed = _with_options(moe, compute_dtype=rows, implementation=implementation)
-            rounded = dataclasses.replace(floats, moe=changed)
+            rounded = dataclasses.replace(model, moe=changed)
             yield _result(format, rounded, _predictions(rounded, texts), baseline, texts)
 
 
+def _encoded(matrix: jax.Array, format: str) -> mm.QArray:
+    return llama_cpp.q4_0(matrix) if format == Q4_0 else mm.quantize(matrix, format)
+
+
+def _with_dense_rounded(model: Any, format: str) -> Any:
+    def rounded(name: str, matrix: jax.Array) -> Any:
+        own = Q4_0 if format == Q4_0 else granite.dense_format(name, format)
+        return jax.device_put(_encoded(matrix, own))
+
+    layers = model.layers | {name: rounded(name, model.layers[name]) for name in ("qkv", "out")}
+    embedding = rounded("embedding", model.embedding)
+    return dataclasses.replace(model, embedding=embedding, layers=layers)
+
+
 def _quantized(floats: MoE, format: str) -> MoE:
-
-    def encode(matrix: jax.Array) -> Any:
-        return (
-            llama_cpp.q4_0(matrix) if format == Q4_0 else quantize_as(matrix, format_named(format))
-        )
-
     moe = _with_options(floats, quantize="int4_1x32_f16" if format == Q4_0 else format)
     for weight in (weight for weight in moe.config.weights() if weight.format):
-        layers = [encode(layer) for layer in getattr(floats, weight.name)[...]]
+        layers = [_encoded(layer, format) for layer in getattr(floats, weight.name)[...]]
         stack = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
         delattr(moe, weight.name)
         for key, array in weight.entries(stack).items():
@@ -137,7 +148,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each")
     parser.add_argument("--implementation", choices=IMPLEMENTATIONS)
-    parser.add_argument("--int8-dense", action="store_true", help="as examples/generate.py has it")
+    parser.add_argument("--whole", action="store_true", help="round the other matrices too")
     arguments = parser.parse_args()
     if arguments.windows < 1:
         parser.error("--windows must be at least 1")

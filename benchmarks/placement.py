@@ -83,7 +83,7 @@ def main() -> None:
         parser.error("--windows must be at least 2")
     checkpoint = Checkpoint(granite.NAME)
     texts = texts_of(checkpoint, windows * WINDOW).reshape(-1, windows, WINDOW)
-    model = granite.load(checkpoint, format="bf16", compute_dtype=jnp.bfloat16, int8_dense=False)
+    model = granite.load(checkpoint, format="bf16", compute_dtype=jnp.bfloat16, round_dense=False)
     counts = np.array([[counts_of(model, window) for window in text] for text in texts])
     print("\n".join(table(counts)))
 

@@ -78,7 +78,7 @@ def shares(comparison: Comparison, machine: Machine | None) -> dict[str, float |
         "Of matmul rate": comparison.flops / machine.matmul_flops_per_second,
     }
     ours = comparison.ours
-    return {name: floor / ours.median if ours else None for name, floor in floors.items()}
+    return {name: floor / ours.median if ours and floor else None for name, floor in floors.items()}
 
 
 def _notes(comparison: Comparison) -> list[str]:
