@@ -106,6 +106,7 @@ struct Product {
   // For other codes, whose scales cannot be applied to sums. Only if its own are bf16 or f32.
   Preparation (*dequantizing)(Dtype codes);
   // Only for bytes: adds whole blocks of the depth to the totals, for up to `kMostStreamRows`.
+  // NVFP4's short groups never meet a product of bytes.
   void (*stream)(const ChosenRows&, const Submatrix&, const Submatrix& next, Totals) = nullptr;
   // For a unit of the processor that a thread must set up before it multiplies, and then release.
   void (*acquire)() = nullptr;

@@ -15,7 +15,8 @@ namespace megamoe::cpu {
 namespace {
 
 // A waiting thread stays awake this long, which covers what XLA does between two calls of a
-// decoding step. It yields its core meanwhile, to any thread that has work.
+// decoding step. An idle worker yields its core meanwhile. A caller does not, or a busy neighbour
+// would cost it a time slice in every loop.
 constexpr std::chrono::microseconds kSpinTime(200);
 
 using Clock = std::chrono::steady_clock;
@@ -57,7 +58,6 @@ class Loop {
     const auto deadline = Clock::now() + kSpinTime;
     while (const int left = unfinished_) {
       if (Clock::now() > deadline) unfinished_.wait(left);
-      std::this_thread::yield();
     }
     if (error_) std::rethrow_exception(error_);
   }

@@ -17,6 +17,7 @@ namespace {
 // neighbouring columns would halve the speed, since no hardware prefetcher follows such reads.
 template <class T>
 using OfStreams = Vector<T, kColumnStreams>;
+static_assert(sizeof(OfStreams<float>) == kPieceBytes);
 
 constexpr int kMostStreamDepth = 8192;
 constexpr int kLeadBytes = 2048;  // How far ahead of its reads a stream is requested.
@@ -44,9 +45,9 @@ struct Columns {
 // The scales of one column of each stream, side by side in f32.
 class StreamScales {
  public:
-  // `grid` holds them, and `count` is how many each column has there.
+  // `count` for each column, of an array that ends at `limit`.
   template <Dtype kDtype>
-  MEGAMOE_INLINE void read(const Columns& columns, int count, const Window& grid,
+  MEGAMOE_INLINE void read(const Columns& columns, int count, const uint8_t* limit,
                            const Columns& ahead) {
     constexpr int kBytes = bytes_of(kDtype);
     for (int done = 0; done < count; done += kLanes) {
@@ -55,8 +56,8 @@ class StreamScales {
       MEGAMOE_UNROLL for (int stream = 0; stream < kColumnStreams; ++stream) {
         const uint8_t* start = columns.at(stream, done * kBytes);
         scales[stream] =
-            Bytes(grid.limit - start >= kLanes * kBytes ? load_as_floats(start, kDtype, 0)
-                                                        : last_scales(start, kDtype, grid.limit));
+            Bytes(limit - start >= kLanes * kBytes ? load_as_floats(start, kDtype, 0)
+                                                   : last_scales(start, kDtype, limit));
       }
       Bytes even[2], odd[2], groups[4];
       interleave<uint32_t>(scales[0], scales[2], even);
@@ -108,8 +109,10 @@ class StreamRow {
       }
       for (int i = 0; i < kScaleBlock; i += kVectorDepth) {
         Bytes* steps = operands_ + (depth + i) / kVectorBytes;
-        const Bytes first = steps[0] = load<Bytes>(block.operands + i);
-        if constexpr (kSteps == 2) {
+        const Bytes first = load<Bytes>(block.operands + i);
+        if constexpr (kSteps == 1) {
+          steps[0] = first;
+        } else {
           const Bytes second = load<Bytes>(block.operands + i + kVectorBytes);
           steps[0] = shuffle<uint32_t, every_other<uint32_t, 0>>(first, second);
           steps[1] = shuffle<uint32_t, every_other<uint32_t, 1>>(first, second);
@@ -123,6 +126,7 @@ class StreamRow {
                                          const StreamScales& scales, int group_shift) const {
     for (size_t done = 0; done < depth; done += kTurnDepth) {
       for (int i = 0; i < kTurnDepth / kSteps; i += kCacheLine) ahead.request(done / kSteps + i);
+      // A short span is a group, which spares a shift.
       const size_t span = done / kSpan, group = kSpan < kScaleBlock ? span : done >> group_shift;
       const SpanSums sums = multiply(codes, done) + load<SpanSums>(starts_ + span);
       const auto factors = load<SpanFloats>(scales.of_group(group)) * scales_[done / kScaleBlock];
@@ -135,6 +139,9 @@ class StreamRow {
 
  private:
   MEGAMOE_INLINE SpanSums multiply(const Columns& codes, size_t depth) const {
+    if constexpr (requires { Isa::kPartDepth; }) {
+      static_assert(kTurnDepth / kLanes <= Isa::kPartDepth, "a lane would need `end_part`");
+    }
     const Bytes* operands = operands_ + depth / kVectorBytes;
     Ints lanes[kColumnStreams];
     MEGAMOE_UNROLL for (int stream = 0; stream < kColumnStreams; ++stream) {
@@ -182,7 +189,7 @@ void stream_part(const ChosenRows& rows, const Submatrix& weights, const Submatr
     const bool in_next = column + lead >= length;
     const int ahead = column + lead - in_next * length;
     ScaleDtypes::choose(matrix.scale_dtype, [&]<Dtype kDtype>() MEGAMOE_INLINE_LAMBDA {
-      scales.read<kDtype>({*grids, column}, num_groups, *grids, {grids[in_next], ahead});
+      scales.read<kDtype>({*grids, column}, num_groups, grids->limit, {grids[in_next], ahead});
     });
     for (int row = 0; row < rows.count; ++row) {
       float* total = totals[row] + column;
