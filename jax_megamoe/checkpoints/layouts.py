@@ -2,6 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass, replace
 
+__all__ = ["fused", "separate"]
+
 
 @dataclass(frozen=True)
 class Stored:

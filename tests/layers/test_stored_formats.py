@@ -189,6 +189,7 @@ def test_a_call_widens_neither_all_the_codes_nor_all_the_scales(format):
         ({"quantize": {"gate": "int4"}}, r"tuple of \(kernel, format\) pairs"),
         ({"quantize": (("gate", "int5"),)}, "got 'int5'"),
         ({"quantize": (("router", "int4"),)}, r"\['router'\], which are not among"),
+        ({"quantize": (("gate", "int4"),)}, r"all of \['gate', 'up', 'down'\] or none"),
         ({"quantize": "nvfp4", "compute_dtype": jnp.int8}, "compute_dtype must be"),
     ],
 )

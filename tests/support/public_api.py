@@ -5,7 +5,8 @@ import importlib
 import inspect
 import re
 
-MODULES = ("", "nnx", "linen", "checkpoints", "compat", "serving", "runtime.tuning")
+MODULES = ("", "nnx", "linen", "checkpoints", "checkpoints.layouts", "compat", "serving")
+MODULES += ("runtime.tuning",)
 NOT_PINNED = {
     "PeerWorkspace",  # Made only by its two class methods.
     "nnx.Constant",  # Its arguments are flax's.

@@ -29,6 +29,10 @@ class MoEConfig(SharedExperts, Places, Projections, Router, Norms):
     def check(self) -> None:
         super().check()
         replace(self, num_places=None).check_kernels()
+        for prefix in ("", "shared_"):
+            names = [prefix + name for name in self.matrices]
+            if len({self.format_of(name) is None for name in names}) > 1:
+                raise ValueError(f"quantize must name all of {names} or none; got {self.quantize}")
 
     def weights(self) -> list[Weight]:
         weights = self.router_weights() + self.in_places(self.routed_weights())
