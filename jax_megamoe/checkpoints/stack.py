@@ -42,7 +42,7 @@ class Stack:
 
     def _sharding(self, key: str) -> NamedSharding | None:
         mesh = self.config.mesh
-        return mesh and NamedSharding(mesh, self.config.specs()[key])
+        return None if mesh is None else NamedSharding(mesh, self.config.specs()[key])
 
 
 def _cannot_update_in_place(array: Array) -> bool:
