@@ -46,19 +46,21 @@ def _compare(format: str, seconds: float) -> Iterator[harness.Comparison]:
         options = {"format": format, "compute_dtype": jnp.int8, "implementation": "cpu"}
         return example("granite").load(_checkpoint_and_prompt()[0], **options)
 
-    def compare(name: str, ours: Callable[[Any], Step], peer: Callable[[str], Step]) -> Any:
+    def compare(
+        name: str, expected: str, ours: Callable[[Any], Step], peer: Callable[[str], Step]
+    ) -> harness.Comparison:
         workload = harness.Workload(
             f"{name}, {format} beside {PEERS[format]}",
-            lambda answer: None if "Paris" in answer else f"it answered {answer!r}",
+            lambda answer: None if expected in answer else f"it answered {answer!r}",
         )
         peers = [Contender("llama.cpp", lambda: peer(PEERS[format]))]
         example = Contender("examples/generate.py", lambda: ours(model()))
         return harness.compare(workload, example, peers, seconds)
 
-    token = compare("one token", _ours, _llama_cpp)
+    token = compare("one token", "Paris", _ours, _llama_cpp)
     cost = _cost_of_a_token(model()) if token.ours else {}
     yield dataclasses.replace(token, **cost)
-    yield compare(f"{PROMPT_TOKENS} of a prompt", _ours_reading, _llama_cpp_reading)
+    yield compare(f"{PROMPT_TOKENS} of a prompt", "Par", _ours_reading, _llama_cpp_reading)
 
 
 def _cost_of_a_token(model: Any) -> dict[str, float]:
@@ -105,7 +107,7 @@ def _llama_cpp(kind: str) -> Step:
 
 
 def _long_prompt() -> tuple[Any, list[int]]:
-    """The tokenizer, and `PROMPT_TOKENS` tokens that "Paris" should follow."""
+    """The tokenizer, and `PROMPT_TOKENS` tokens that "Par", of "Paris", should follow."""
     granite, checkpoint = example("granite"), _checkpoint_and_prompt()[0]
     tokenizer = granite.tokenizer_of(checkpoint)
     end = tokenizer.encode("\n\nThe capital of France is").ids
