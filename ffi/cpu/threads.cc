@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -54,6 +55,8 @@ class Loop {
     if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
   }
 
+  bool is_finished() const { return unfinished_ == 0; }
+
   void wait() {
     const auto deadline = Clock::now() + kSpinTime;
     while (const int left = unfinished_) {
@@ -80,38 +83,39 @@ class Loop {
 // short loops, and the pool would often put the thread to sleep between them.
 class alignas(kCacheLine) Mailbox {
  public:
-  using Letter = std::shared_ptr<Loop>;
-
-  // False if nobody is looking.
-  bool deliver(const Letter& letter) {
-    State expected = kOpen;
-    if (!state_.compare_exchange_strong(expected, kFilling)) return false;
-    letter_ = letter;
-    state_ = kFull;
+  // False if no worker attends it, or if that worker's loop is still under way.
+  bool deliver(const std::shared_ptr<Loop>& loop) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (!loop_ || !loop_->is_finished()) return false;
+      loop_ = loop;
+    }
+    ++deliveries_;
     return true;
   }
 
-  // Null if none comes in time, or if another thread is looking already.
-  Letter await() {
-    State expected = kClosed;
-    if (!state_.compare_exchange_strong(expected, kOpen)) return nullptr;
-    const auto deadline = Clock::now() + kSpinTime;
-    while (state_ != kFull) {
-      expected = kOpen;
-      if (Clock::now() > deadline && state_.compare_exchange_strong(expected, kClosed))
-        return nullptr;
-      std::this_thread::yield();
+  // Works on `loop`, and then on each that is delivered in time.
+  void attend(std::shared_ptr<Loop> loop, int worker) {
+    std::unique_lock lock(mutex_);
+    if (loop_) {  // Another thread attends it.
+      lock.unlock();
+      return loop->work(worker);
     }
-    Letter letter = std::move(letter_);
-    state_ = kClosed;
-    return letter;
+    for (loop_ = loop; loop; loop = loop_) {
+      const unsigned seen = deliveries_;
+      lock.unlock();
+      loop->work(worker);
+      const auto deadline = Clock::now() + kSpinTime;
+      while (deliveries_ == seen && Clock::now() < deadline) std::this_thread::yield();
+      lock.lock();
+      if (loop_ == loop) loop_ = nullptr;
+    }
   }
 
  private:
-  enum State { kClosed, kOpen, kFilling, kFull };
-
-  std::atomic<State> state_ = kClosed;
-  Letter letter_;
+  std::mutex mutex_;
+  std::shared_ptr<Loop> loop_;
+  std::atomic<unsigned> deliveries_ = 0;
 };
 
 Mailbox& mailbox_of(int worker) {
@@ -127,9 +131,7 @@ void parallel_for(const Threads& threads, int count, const std::function<void(in
   const auto loop = std::make_shared<Loop>(count, workers, body);
   for (int worker = 1; worker < workers; ++worker) {
     if (mailbox_of(worker).deliver(loop)) continue;
-    const auto help = [loop, worker] {
-      for (auto next = loop; next; next = mailbox_of(worker).await()) next->work(worker);
-    };
+    const auto help = [loop, worker] { mailbox_of(worker).attend(loop, worker); };
     loop->attempt([&] { threads.schedule(help); });
   }
   loop->work(0);
