@@ -24,7 +24,8 @@ namespace {
 // loop, and with narrow vectors a turn is short.
 constexpr int kStreams = kPieces;
 
-constexpr int kForReading = 0, kIntoL2 = 2, kIntoL1 = 3;  // As `__builtin_prefetch` has them.
+// As `__builtin_prefetch` has them.
+constexpr int kForReading = 0, kReadOnce = 0, kIntoL2 = 2, kIntoL1 = 3;
 
 // It advances through `kStreams` equal parts of the window at once.
 inline Prefetcher prefetcher_of(const Window& window) {

@@ -36,8 +36,18 @@ struct Columns {
   }
 
   MEGAMOE_INLINE void request(size_t offset) const {
+#ifdef __x86_64__
+    // AMD's caches evict such lines first, which spares the code and data between calls. Intel's
+    // would keep them out of L2.
+    if (__builtin_cpu_is("amd")) return request<kReadOnce>(offset);
+#endif
+    request<kIntoL2>(offset);
+  }
+
+  template <int kLevel>
+  MEGAMOE_INLINE void request(size_t offset) const {
     MEGAMOE_UNROLL for (int stream = 0; stream < kColumnStreams; ++stream) {
-      __builtin_prefetch(at(stream, offset), kForReading, kIntoL2);
+      __builtin_prefetch(at(stream, offset), kForReading, kLevel);
     }
   }
 };
