@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 ROUNDS = 3
-"""Contenders take this many turns each, so that a slow spell of the machine hits them all."""
+"""Contenders take at least this many turns, so that a slow spell of the machine hits them all."""
+
+_LONGEST_TURN = 0.3  # In seconds, unless one call takes longer.
 
 DEFAULT = "default"
 """The first contender of a sweep, in which all the others are ours too."""
@@ -122,14 +124,18 @@ def compare(
 def time_in_turns(steps: dict[str, Step], seconds: float = 1.0) -> dict[str, Timing]:
     """Times steps that have been called before, so that nothing is left to compile."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _, (name, step) in itertools.product(range(ROUNDS), steps.items()):
-        # The last contender's idle threads spin for a while, and would slow this one.
-        time.sleep(min(seconds, 0.05))
-        deadline = time.perf_counter() + seconds / ROUNDS
-        while True:
-            samples[name].append(_call(step, len(samples[name]) + 1).seconds)
-            if time.perf_counter() >= deadline:
-                break
+    deadline = time.perf_counter() + seconds * len(steps)
+    for index in itertools.count(1):
+        for name, step in steps.items():
+            # The last contender's idle threads spin for a while, and would slow this one.
+            time.sleep(min(seconds, 0.05))
+            end_of_turn = time.perf_counter() + min(seconds / ROUNDS, _LONGEST_TURN)
+            while True:
+                samples[name].append(_call(step, len(samples[name]) + 1).seconds)
+                if time.perf_counter() >= end_of_turn:
+                    break
+        if index >= ROUNDS and time.perf_counter() >= deadline:
+            break
     return {name: Timing.of(taken) for name, taken in samples.items()}
 
 
