@@ -78,6 +78,14 @@ def test_the_composed_path_shows_why_and_its_products():
     assert set(facts(text, "runs on")) == {'"cpu"'}
 
 
+def test_a_product_is_not_listed_inside_itself():
+    x, w = jnp.ones((32, 256)), jnp.ones((8, 256, 256))
+    layer = functools.partial(mm.mega_moe, implementation="reference")
+    text = mm.explain(layer, x, *mm.route(x[:, :8], top_k=2), mm.Experts(w, w, w))
+    assert "\n  grouped product" in text
+    assert "\n    grouped product" not in text
+
+
 def test_the_variant_and_scratch_are_those_of_the_program():
     traced = jax.jit(mm.mega_moe).trace(*shapes("fp8"))
     program = traced.lower(lowering_platforms=("cuda",)).as_text()

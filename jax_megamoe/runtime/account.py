@@ -27,8 +27,10 @@ _current: contextvars.ContextVar[Account | None] = contextvars.ContextVar("accou
 @contextlib.contextmanager
 def opened(title: str) -> Iterator[Account]:
     """The notes made inside the block go here, and this goes into the account that is open."""
-    account = Account(title)
-    if title and (outer := _current.get()):
+    account, outer = Account(title), _current.get()
+    if outer and outer.title == title:  # A call may lower to a plainer form of itself.
+        account = outer
+    elif outer and title:
         outer.inner.append(account)
     token = _current.set(account)
     try:
