@@ -129,7 +129,7 @@ def load(
 
 
 def dense_format(name: str, format: str | None) -> str:
-    """4 bits beside 4-bit experts, but for "qkv", where they would cost 7% of perplexity."""
+    """4 bits beside 4-bit experts, but for "qkv", where they would cost 5% of perplexity."""
     return "int4" if format in ("int4", "mxfp4") and name != "qkv" else "int8"
 
 
