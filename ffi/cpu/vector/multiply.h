@@ -68,7 +68,6 @@ MEGAMOE_INLINE Bits* operands_of(Bits* packs) {
 template <class Isa, class Decoder, PassKind kKind, int kRows>
 class Multiplier {
   using Block = RowBlock<typename Isa::Operand>;
-  using Sums = typename Isa::Sums[kRows][kPanelVectors];
 
   // Sums take three quarters of the registers, or half beside a decoder's.
   static constexpr int kMaxSums =
@@ -76,6 +75,7 @@ class Multiplier {
   static constexpr int kAllVectors = kKind == kNarrowPass ? 1 : kPanelVectors;
   static constexpr int kVectors =
       std::min<int>(std::bit_floor<unsigned>(kMaxSums / kRows), kAllVectors);
+  using Sums = typename Isa::Sums[kRows][kVectors];
   // With narrow vectors and nothing to decode, the loop's own instructions would show.
   static constexpr int kPacksPerTurn = Decoder::kSteps == 1 && kVectorBytes < kCacheLine ? 4 : 1;
   // With narrow vectors a later pass cannot spare the instructions.
