@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,8 +124,7 @@ def compare(
 def time_in_turns(steps: dict[str, Step], seconds: float = 1.0) -> dict[str, Timing]:
     """Times steps that have been called before, so that nothing is left to compile."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    deadline = time.perf_counter() + seconds * len(steps)
-    for index in itertools.count(1):
+    for _ in _rounds(seconds * len(steps)):
         for name, step in steps.items():
             # The last contender's idle threads spin for a while, and would slow this one.
             time.sleep(min(seconds, 0.05))
@@ -134,8 +133,6 @@ def time_in_turns(steps: dict[str, Step], seconds: float = 1.0) -> dict[str, Tim
                 samples[name].append(_call(step, len(samples[name]) + 1).seconds)
                 if time.perf_counter() >= end_of_turn:
                     break
-        if index >= ROUNDS and time.perf_counter() >= deadline:
-            break
     return {name: Timing.of(taken) for name, taken in samples.items()}
 
 
@@ -148,12 +145,9 @@ def time_call_by_call(steps: dict[str, Step], seconds: float = 1.0) -> dict[str,
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
     shuffler = random.Random(0)
-    deadline = time.perf_counter() + seconds * len(steps)
-    for index in itertools.count(1):
+    for index in _rounds(seconds * len(steps)):
         for name in shuffler.sample(list(steps), len(steps)):
             samples[name].append(_call(steps[name], index).seconds)
-        if index >= ROUNDS and time.perf_counter() >= deadline:
-            break
     return samples
 
 
@@ -166,6 +160,15 @@ def best_seconds(step: Step, calls: int = 5) -> float:
     """The fastest of a few calls after a first one, for measuring what the machine can do."""
     step(0)
     return min(_call(step, index + 1).seconds for index in range(calls))
+
+
+def _rounds(seconds: float) -> Iterator[int]:
+    """Counts from 1, to at least `ROUNDS` and until `seconds` have passed."""
+    deadline = time.perf_counter() + seconds
+    for index in itertools.count(1):
+        yield index
+        if index >= ROUNDS and time.perf_counter() >= deadline:
+            break
 
 
 def _call(step: Step, index: int) -> Timed:
