@@ -79,9 +79,7 @@ def test_the_composed_path_shows_why_and_its_products():
 
 
 def test_a_product_is_not_listed_inside_itself():
-    x, w = jnp.ones((32, 256)), jnp.ones((8, 256, 256))
-    layer = functools.partial(mm.mega_moe, implementation="reference")
-    text = mm.explain(layer, x, *mm.route(x[:, :8], top_k=2), mm.Experts(w, w, w))
+    text = mm.explain(mm.mega_moe, *shapes(), implementation="reference")
     assert "\n  grouped product" in text
     assert "\n    grouped product" not in text
 
